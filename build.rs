@@ -1,0 +1,28 @@
+//! Compiles the contract with protox, so that building needs no `protoc`.
+
+use std::{env, error::Error, fs, path::PathBuf};
+
+use prost::Message;
+
+const CONTRACT: [&str; 4] = [
+    "rabbitgate/v1/consumer.proto",
+    "rabbitgate/v1/outbox.proto",
+    "rabbitgate/v1/publisher.proto",
+    "rabbitgate/v1/topology.proto",
+];
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo:rerun-if-changed=proto/rabbitgate");
+    println!("cargo:rerun-if-changed=src/pb/internal.proto");
+
+    let reflected = protox::compile(CONTRACT, ["proto"])?;
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    fs::write(out.join("contract.bin"), reflected.encode_to_vec())?;
+
+    let files = CONTRACT.into_iter().chain(["internal.proto"]);
+    tonic_prost_build::configure()
+        .bytes(".")
+        .btree_map(".")
+        .compile_fds(protox::compile(files, ["proto", "src/pb"])?)?;
+    Ok(())
+}

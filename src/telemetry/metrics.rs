@@ -1,0 +1,142 @@
+//! Prometheus metrics. Every label comes from the settings or from an enum, never from a call.
+
+use std::sync::LazyLock;
+
+use prometheus_client::{
+    encoding::text,
+    metrics::{
+        counter::Counter,
+        family::Family,
+        gauge::Gauge,
+        histogram::{Histogram, exponential_buckets},
+    },
+    registry::{Metric, Registry},
+};
+
+use crate::{model::reason_name, pb::Reason};
+
+type Labelled<M> = Family<[(&'static str, String); 1], M>;
+
+pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
+
+pub struct Metrics {
+    registry: Registry,
+    broker_connected: Labelled<Gauge>,
+    broker_blocked: Labelled<Gauge>,
+    reconnect_attempts: Labelled<Counter>,
+    latest_reconnect_attempts: Labelled<Gauge>,
+    /// Indexed by reason; the unspecified one counts successes.
+    publishes: Vec<Counter>,
+    settlements: Labelled<Counter>,
+    certificate_expiry: Labelled<Gauge>,
+    pub confirm_seconds: Histogram,
+    pub deliveries: Counter,
+    pub unsettled: Gauge,
+    pub consumers: Gauge,
+    pub spilled_bytes: Gauge,
+    pub forwarded_calls: Counter,
+    pub outbox_messages: Gauge,
+    pub outbox_bytes: Gauge,
+    pub outbox_oldest_seconds: Gauge,
+    pub outbox_parked: Gauge,
+    pub buffered_messages: Gauge,
+    pub buffered_dropped: Counter,
+    pub delayed_parked: Counter,
+    pub denials: Counter,
+    pub reload_failures: Counter,
+    pub client_connections: Gauge,
+    pub broker_channels: Gauge,
+    tasks: Gauge,
+}
+
+/// One broker profile's share of the metrics.
+pub struct BrokerMetrics {
+    pub connected: Gauge,
+    pub blocked: Gauge,
+    pub reconnect_attempts: Counter,
+    pub latest_reconnect_attempts: Gauge,
+}
+
+fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
+    let metric = M::default();
+    registry.register(name, help, metric.clone());
+    metric
+}
+
+fn labelled<M: Clone + Default>(family: &Labelled<M>, label: &'static str, value: &str) -> M {
+    family.get_or_create(&[(label, value.to_owned())]).clone()
+}
+
+impl Metrics {
+    fn new() -> Self {
+        let mut registry = Registry::with_prefix("rabbitgate");
+        let r = &mut registry;
+        let confirm_seconds = Histogram::new(exponential_buckets(0.000_25, 2.0, 17));
+        r.register("confirm_seconds", "From sending a publish to its confirm", confirm_seconds.clone());
+        let outcomes: Labelled<Counter> = add(r, "publishes", "Publishes, by ok or the reason for failing");
+        let publishes = (0..)
+            .map_while(|number| Reason::try_from(number).ok())
+            .map(|reason| match reason {
+                Reason::Unspecified => labelled(&outcomes, "outcome", "ok"),
+                _ => labelled(&outcomes, "outcome", &reason_name(reason).to_lowercase()),
+            })
+            .collect();
+        Self {
+            broker_connected: add(r, "broker_connected", "1 while the profile has an open connection"),
+            broker_blocked: add(r, "broker_blocked", "1 while the broker has a memory or disk alarm"),
+            reconnect_attempts: add(r, "broker_reconnect_attempts", "Attempts to connect after a loss or failure"),
+            latest_reconnect_attempts: add(r, "broker_latest_reconnect_attempts", "Attempts in the latest reconnect"),
+            publishes,
+            settlements: add(r, "settlements", "Settled deliveries, by ack, requeue, reject, retry or expire"),
+            certificate_expiry: add(r, "certificate_expiry_timestamp_seconds", "When the server or client_ca certificate expires"),
+            confirm_seconds,
+            deliveries: add(r, "deliveries", "Deliveries sent to clients"),
+            unsettled: add(r, "unsettled_deliveries", "Deliveries taken from the broker and not yet settled"),
+            consumers: add(r, "consumers", "Sources being consumed"),
+            spilled_bytes: add(r, "spilled_bytes", "Temporary files that hold unsettled deliveries"),
+            forwarded_calls: add(r, "forwarded_calls", "Calls passed on to another replica"),
+            outbox_messages: add(r, "outbox_messages", "STORED messages that await the broker"),
+            outbox_bytes: add(r, "outbox_bytes", "Size of the STORED messages, parked ones included"),
+            outbox_oldest_seconds: add(r, "outbox_oldest_age_seconds", "Age of the oldest STORED message that awaits the broker"),
+            outbox_parked: add(r, "outbox_parked_messages", "STORED messages that the broker would not take"),
+            buffered_messages: add(r, "buffered_messages", "BUFFERED messages that await the broker"),
+            buffered_dropped: add(r, "buffered_dropped", "BUFFERED messages given up"),
+            delayed_parked: add(r, "delayed_parked", "Delayed or retried messages moved to rabbitgate.parked"),
+            denials: add(r, "denials", "Requests that the rules refused"),
+            reload_failures: add(r, "reload_failures", "Changed files that could not be used"),
+            client_connections: add(r, "client_connections", "Open client connections"),
+            broker_channels: add(r, "broker_channels", "Open AMQP channels"),
+            tasks: add(r, "tasks", "Live tasks in the runtime"),
+            registry,
+        }
+    }
+
+    pub fn broker(&self, profile: &str) -> BrokerMetrics {
+        BrokerMetrics {
+            connected: labelled(&self.broker_connected, "broker", profile),
+            blocked: labelled(&self.broker_blocked, "broker", profile),
+            reconnect_attempts: labelled(&self.reconnect_attempts, "broker", profile),
+            latest_reconnect_attempts: labelled(&self.latest_reconnect_attempts, "broker", profile),
+        }
+    }
+
+    pub fn count_publish(&self, failure: Option<Reason>) {
+        self.publishes[failure.unwrap_or_default() as usize].inc();
+    }
+
+    pub fn settlements(&self, action: &str) -> Counter {
+        labelled(&self.settlements, "action", action)
+    }
+
+    pub fn certificate_expiry(&self, certificate: &str) -> Gauge {
+        labelled(&self.certificate_expiry, "certificate", certificate)
+    }
+
+    /// The OpenMetrics text of every metric.
+    pub fn render(&self) -> String {
+        self.tasks.set(tokio::runtime::Handle::current().metrics().num_alive_tasks() as i64);
+        let mut page = String::new();
+        text::encode(&mut page, &self.registry).expect("writing to a String cannot fail");
+        page
+    }
+}
