@@ -1,0 +1,27 @@
+//! Drives the real `rabbitgate` binary against real brokers. Run it with `scripts/test`.
+
+mod support;
+
+mod access;
+mod acks;
+mod back_pressure;
+mod calls;
+mod chaos;
+mod cli;
+mod consume;
+mod health;
+mod isolation;
+mod limits;
+mod observability;
+mod outbox;
+mod profiles;
+mod publish;
+mod publishers;
+mod recovery;
+mod replicas;
+mod retries;
+mod rotation;
+mod settings;
+mod shutdown;
+mod sources;
+mod topology;
