@@ -71,7 +71,7 @@ impl Pki {
             }
         }
         let key = new_key();
-        let pem = params.signed_by(&key, &**self.0).unwrap().pem();
+        let pem = params.signed_by(&key, &self.0).unwrap().pem();
         Cert { pem, key: key.serialize_pem(), serial }
     }
 
@@ -92,7 +92,7 @@ impl Pki {
             revoked_certs: revoked.iter().map(entry).collect(),
             key_identifier_method: KeyIdMethod::Sha256,
         };
-        params.signed_by(&**self.0).unwrap().pem().unwrap()
+        params.signed_by(&self.0).unwrap().pem().unwrap()
     }
 }
 

@@ -117,7 +117,8 @@ async fn pump(
 ) -> Option<()> {
     let mut buffer = vec![0; 64 << 10];
     while let Ok(length @ 1..) = from.read(&mut buffer).await {
-        let now = flow(&*state.wait_for(|state| flow(state) != Flow::Stall).await.ok()?);
+        let unstalled = state.wait_for(|state| flow(state) != Flow::Stall);
+        let now = unstalled.await.map(|state| flow(&state)).ok()?;
         if now == Flow::Pass {
             to.write_all(&buffer[..length]).await.ok()?;
         }
