@@ -1,0 +1,89 @@
+//! The options that apply to every message of one `publish`.
+
+use std::time::Duration;
+
+use clap::{Args, ValueEnum};
+
+use crate::{
+    cli::{
+        connection::BrokerChoice,
+        properties::Properties,
+        record::Record,
+        values::{self, Field},
+    },
+    model::json,
+    pb::{self, amqp_message::Body},
+};
+
+#[derive(Args)]
+pub struct Template {
+    /// Straight to this queue, through the default exchange
+    #[arg(short, long, value_name = "NAME")]
+    #[arg(required_unless_present_any = ["exchange", "publisher", "records"])]
+    queue: Option<String>,
+    /// To this exchange
+    #[arg(short, long, value_name = "NAME", conflicts_with = "queue")]
+    exchange: Option<String>,
+    /// Through this publisher in the gateway's settings
+    #[arg(short, long, value_name = "NAME", conflicts_with_all = ["queue", "exchange"])]
+    publisher: Option<String>,
+    /// The key that the exchange routes by
+    #[arg(short, long, value_name = "KEY", conflicts_with = "queue")]
+    routing_key: Option<String>,
+    /// A header, as NAME=TEXT or NAME:=JSON. Repeatable
+    #[arg(short = 'H', long = "header", value_parser = values::field, value_name = "FIELD")]
+    headers: Vec<Field>,
+    /// What success promises. Without it, confirmed, or what the publisher sets
+    #[arg(long, value_enum)]
+    guarantee: Option<Guarantee>,
+    /// Succeed even if no queue takes the message
+    #[arg(long)]
+    allow_unroutable: bool,
+    /// Route the message no earlier than this from now
+    #[arg(long, value_parser = values::duration, value_name = "DURATION")]
+    delay: Option<Duration>,
+    #[command(flatten)]
+    properties: Properties,
+    #[command(flatten)]
+    choice: BrokerChoice,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Guarantee {
+    Confirmed = pb::Guarantee::Confirmed as isize,
+    Stored = pb::Guarantee::Stored as isize,
+    Buffered = pb::Guarantee::Buffered as isize,
+}
+
+impl Template {
+    /// The record supplies whatever the options leave unset.
+    pub fn request(&self, body: Body, record: Record) -> pb::PublishRequest {
+        let exchange = match (&self.queue, &self.publisher) {
+            (None, None) => self.exchange.clone().unwrap_or(record.exchange),
+            _ => String::new(),
+        };
+        let recorded_headers =
+            record.headers.into_iter().map(|(name, value)| (name, json::to_field(&value)));
+        let message = pb::AmqpMessage {
+            body: Some(body),
+            properties: Some(self.properties.over(record.properties)),
+            headers: recorded_headers.chain(self.headers.iter().cloned()).collect(),
+        };
+        pb::PublishRequest {
+            exchange,
+            routing_key: self
+                .queue
+                .as_ref()
+                .or(self.routing_key.as_ref())
+                .cloned()
+                .unwrap_or(record.routing_key),
+            message: Some(message),
+            guarantee: self.guarantee.map_or(0, |guarantee| guarantee as i32),
+            allow_unroutable: self.allow_unroutable,
+            delay: self.delay.map(values::wire_duration),
+            idempotency_key: String::new(),
+            publisher: self.publisher.clone().unwrap_or_default(),
+            broker: self.choice.chosen(),
+        }
+    }
+}

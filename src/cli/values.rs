@@ -1,0 +1,43 @@
+//! Values that several commands read from their arguments.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use serde_json::{Map, Value};
+
+use crate::{model::json, pb};
+
+/// A header or an x-argument.
+pub type Field = (String, pb::FieldValue);
+
+/// Far more than anyone means, and little enough to add to any clock.
+const LONGEST: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    match humantime::parse_duration(text) {
+        Ok(duration) if duration <= LONGEST => Ok(duration),
+        Ok(_) => Err("longer than 100 years".into()),
+        Err(error) => Err(error.to_string()),
+    }
+}
+
+pub fn wire_duration(duration: Duration) -> prost_types::Duration {
+    let seconds = i64::try_from(duration.as_secs()).unwrap_or(i64::MAX);
+    prost_types::Duration { seconds, nanos: duration.subsec_nanos() as i32 }
+}
+
+/// `NAME=TEXT` is a string, and `NAME:=JSON` has the type of its JSON.
+pub fn field(text: &str) -> Result<Field, String> {
+    let (name, value) = text.split_once('=').ok_or("expected NAME=TEXT or NAME:=JSON")?;
+    let (name, value) = match name.strip_suffix(':') {
+        Some(name) => (
+            name,
+            serde_json::from_str(value).map_err(|error| format!("no JSON after := ({error})"))?,
+        ),
+        None => (name, Value::from(value)),
+    };
+    Ok((name.to_owned(), json::to_field(&value)))
+}
+
+pub fn fields_as_json(fields: &BTreeMap<String, pb::FieldValue>) -> Map<String, Value> {
+    fields.iter().map(|(name, value)| (name.clone(), json::from_field(value))).collect()
+}
