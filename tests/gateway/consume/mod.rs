@@ -1,0 +1,5 @@
+//! Consume, Ack, Nack and Drain while nothing fails.
+
+mod deliveries;
+mod settling;
+mod stream_queues;

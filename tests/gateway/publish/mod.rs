@@ -1,0 +1,5 @@
+//! Publish, PublishBatch and PublishStream.
+
+mod content;
+mod input;
+mod verdicts;

@@ -1,0 +1,4 @@
+//! Declaring, inspecting and deleting queues, exchanges and bindings.
+
+mod exchanges;
+mod queues;
