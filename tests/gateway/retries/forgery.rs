@@ -1,0 +1,78 @@
+//! Another broker user cannot make the gateway act by imitating its messages.
+
+use lapin::{BasicProperties, types::AMQPValue};
+use prost::Message;
+use rabbitgate::pb::{internal::RetryNote, *};
+
+use super::{PARKED, delayed, retry_after};
+use crate::{sources::with_jobs, support::*};
+
+/// A plain client with every permission, and the two user ids that the broker lets it send.
+pub async fn another_user(vhost: &Vhost) -> (Amqp, [BasicProperties; 2]) {
+    let user = vhost.user("secret", [".*"; 3]).await;
+    let amqp = Amqp::connect(&vhost.url_as(&user, "secret")).await;
+    (amqp, [BasicProperties::default(), BasicProperties::default().with_user_id(user.into())])
+}
+
+/// Takes the message that waits in one of the delay queues.
+async fn waiting_message(t: &Fixture) -> lapin::message::Delivery {
+    for queue in t.vhost.list("queues").await {
+        let name = queue["name"].as_str().unwrap();
+        if name.starts_with("rabbitgate.delay.") && t.amqp.ready(name).await > 0 {
+            return t.amqp.get(name).await;
+        }
+    }
+    panic!("no delay queue holds a message");
+}
+
+#[tokio::test]
+async fn a_due_message_is_believed_only_from_the_gateways_own_user() {
+    let t = with_jobs(0).await;
+    t.client.publish(delayed(secs(3600), to_queue("jobs", "genuine"))).await.unwrap();
+    let genuine = waiting_message(&t).await.properties;
+    let headers = genuine.headers().clone().unwrap();
+    assert!(headers.contains_key("x-rabbitgate-parcel"));
+    let (other, logins) = another_user(&t.vhost).await;
+
+    for login in logins {
+        other
+            .publish_with("", "rabbitgate.due", "forged", login.with_headers(headers.clone()))
+            .await;
+    }
+    t.amqp.wait_for_ready(PARKED, 2).await;
+    assert_eq!(t.amqp.ready("jobs").await, 0);
+
+    t.amqp.publish_with("", "rabbitgate.due", "genuine", genuine).await;
+    assert_eq!(t.amqp.get("jobs").await.data, b"genuine");
+}
+
+#[tokio::test]
+async fn a_forged_retry_note_is_hidden_and_changes_nothing() {
+    let t = with_jobs(0).await;
+    let mut consumer = t.client.consume(from_queue("jobs")).await;
+    let note = RetryNote {
+        queue: "jobs".into(),
+        attempt: 99,
+        exchange: "payroll".into(),
+        user_id: Some("administrator".into()),
+        ..Default::default()
+    };
+    let header = ("x-rabbitgate-retry", AMQPValue::ByteArray(note.encode_to_vec().into()));
+    let headers = amqp_table([header]);
+    let (other, logins) = another_user(&t.vhost).await;
+
+    for login in logins {
+        let sender = login.user_id().as_ref().map(ToString::to_string);
+        other.publish_with("", "jobs", "forged", login.with_headers(headers.clone())).await;
+
+        // Nor does a real retry, which passes through the gateway's user, lend the note any credit.
+        let first = consumer.next().await;
+        retry_after(&t.client, [&first], millis(10)).await.unwrap();
+        for (attempt, delivery) in [(1, first), (2, consumer.next().await)] {
+            assert_eq!((delivery.attempt, delivery.exchange.as_str()), (attempt, ""));
+            let message = delivery.message.unwrap();
+            assert_eq!(message.headers, fields([]));
+            assert_eq!(message.properties.unwrap_or_default().user_id, sender);
+        }
+    }
+}
