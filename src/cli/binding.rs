@@ -10,7 +10,10 @@ use super::{
     terminal,
     values::{self, Field},
 };
-use crate::pb::{self, binding::Destination, list_bindings_request::Resource};
+use crate::{
+    model::{fields, json::from_fields},
+    pb::{self, binding::Destination, list_bindings_request::Resource},
+};
 
 #[derive(Args)]
 pub struct Binding {
@@ -119,17 +122,17 @@ fn row(binding: pb::Binding) -> [Value; 5] {
         Some(Destination::DestinationExchange(name)) => (None, Some(name)),
         None => (None, None),
     };
-    let mut arguments = values::fields_as_json(&binding.arguments);
+    let mut arguments = binding.arguments;
     if let Some(header_match) = binding.header_match {
         arguments
-            .insert("x-match".into(), Value::from(if header_match.any { "any" } else { "all" }));
-        arguments.extend(values::fields_as_json(&header_match.headers));
+            .insert("x-match".into(), fields::text(if header_match.any { "any" } else { "all" }));
+        arguments.extend(header_match.headers);
     }
     [
         json!(binding.exchange),
         json!(queue),
         json!(to_exchange),
         json!(binding.routing_key),
-        Value::Object(arguments),
+        from_fields(&arguments),
     ]
 }

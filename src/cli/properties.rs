@@ -6,7 +6,10 @@ use clap::Args;
 use serde::{Deserialize, Serialize};
 
 use super::values;
-use crate::pb::{self, DeliveryMode};
+use crate::{
+    model::time,
+    pb::{self, DeliveryMode},
+};
 
 #[derive(Args, Default, Deserialize, Serialize)]
 #[command(next_help_heading = "Properties")]
@@ -67,7 +70,7 @@ impl Properties {
             priority: self.priority.or(base.priority),
             correlation_id: self.correlation_id.clone().or(base.correlation_id),
             reply_to: self.reply_to.clone().or(base.reply_to),
-            expiration: self.expiration.or(base.expiration).map(values::wire_duration),
+            expiration: self.expiration.or(base.expiration).map(time::to_proto),
             message_id: self.message_id.clone().or(base.message_id),
             timestamp: self
                 .timestamp
@@ -91,7 +94,7 @@ impl From<pb::MessageProperties> for Properties {
             reply_to: wire.reply_to,
             expiration: wire.expiration.and_then(|expiration| expiration.try_into().ok()),
             message_id: wire.message_id,
-            timestamp: wire.timestamp.map(|time| time.seconds),
+            timestamp: wire.timestamp.map(|timestamp| timestamp.seconds),
             kind: wire.r#type,
             user_id: wire.user_id,
             app_id: wire.app_id,

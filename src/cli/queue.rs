@@ -12,7 +12,7 @@ use super::{
     terminal,
     values::{self, Field},
 };
-use crate::pb;
+use crate::{model::time, pb};
 
 #[derive(Args)]
 #[command(after_help = "Example:\n  rabbitgate queue declare orders --type quorum")]
@@ -136,8 +136,8 @@ impl Declare {
             r#type: self.kind.map_or(0, |kind| kind as i32),
             transient: self.transient,
             auto_delete: self.auto_delete,
-            message_ttl: self.message_ttl.map(values::wire_duration),
-            expires: self.expires.map(values::wire_duration),
+            message_ttl: self.message_ttl.map(time::to_proto),
+            expires: self.expires.map(time::to_proto),
             max_length: self.max_length,
             max_length_bytes: self.max_length_bytes,
             overflow: self.overflow.map_or(0, |overflow| overflow as i32),

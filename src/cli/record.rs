@@ -10,9 +10,11 @@ use serde_json::{Map, Value};
 use super::{
     error::{Exit, Result},
     properties::Properties,
-    values,
 };
-use crate::pb::{self, amqp_message::Body};
+use crate::{
+    model::json,
+    pb::{self, amqp_message::Body},
+};
 
 #[derive(Default, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
@@ -48,7 +50,11 @@ impl Record {
             (Some(text), None)
         };
         let properties = message.properties.unwrap_or_default().into();
-        let headers = values::fields_as_json(&message.headers);
+        let headers = message
+            .headers
+            .into_iter()
+            .map(|(name, value)| (name, json::from_field(&value)))
+            .collect();
         Ok(Self {
             exchange,
             routing_key,

@@ -1,8 +1,8 @@
 //! Values that several commands read from their arguments.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use crate::{model::json, pb};
 
@@ -20,11 +20,6 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     }
 }
 
-pub fn wire_duration(duration: Duration) -> prost_types::Duration {
-    let seconds = i64::try_from(duration.as_secs()).unwrap_or(i64::MAX);
-    prost_types::Duration { seconds, nanos: duration.subsec_nanos() as i32 }
-}
-
 /// `NAME=TEXT` is a string, and `NAME:=JSON` has the type of its JSON.
 pub fn field(text: &str) -> Result<Field, String> {
     let (name, value) = text.split_once('=').ok_or("expected NAME=TEXT or NAME:=JSON")?;
@@ -36,8 +31,4 @@ pub fn field(text: &str) -> Result<Field, String> {
         None => (name, Value::from(value)),
     };
     Ok((name.to_owned(), json::to_field(&value)))
-}
-
-pub fn fields_as_json(fields: &BTreeMap<String, pb::FieldValue>) -> Map<String, Value> {
-    fields.iter().map(|(name, value)| (name.clone(), json::from_field(value))).collect()
 }

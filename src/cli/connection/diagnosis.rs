@@ -81,7 +81,7 @@ fn received(alert: Alert) -> (Exit, &'static str) {
         Alert::BadCertificate
         | Alert::CertificateUnknown
         | Alert::CertificateRequired
-        | Alert::AccessDenied => "the client certificate was refused; the gateway's log says why",
+        | Alert::AccessDenied => "the client certificate was refused; see the gateway's log",
         Alert::NoApplicationProtocol => {
             return (Exit::Unavailable, "the server speaks TLS but not gRPC");
         }

@@ -5,6 +5,7 @@ use std::thread;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::sync::CancellationToken;
 use tonic::Streaming;
 
 use super::input::{Input, Numbered};
@@ -32,6 +33,7 @@ pub async fn publish(
     batch_lines: usize,
     parse: impl Fn(&str) -> Result<pb::PublishRequest> + Send + 'static,
 ) -> Result<()> {
+    let stop = signals::stop_requests()?;
     let mut tally = Tally::new(input.size);
     let (requests, outgoing) = mpsc::channel(1);
     let (announcements, mut window) = mpsc::channel(WINDOW);
@@ -39,7 +41,7 @@ pub async fn publish(
     thread::spawn(move || send_batches(input, batch_lines, parse, announcements, requests));
     let mut client = PublisherServiceClient::new(connection.streaming());
     let mut responses = client.publish_stream(ReceiverStream::new(outgoing)).await?.into_inner();
-    let outcome = collect_results(&mut window, &mut responses, &mut tally).await;
+    let outcome = collect_results(&mut window, &mut responses, &mut tally, &stop).await;
     tally.finish(outcome)
 }
 
@@ -80,8 +82,8 @@ async fn collect_results(
     window: &mut mpsc::Receiver<Result<Sent>>,
     responses: &mut Streaming<pb::PublishStreamResponse>,
     tally: &mut Tally,
+    stop: &CancellationToken,
 ) -> Result<()> {
-    let stop = signals::stop_requests()?;
     let mut stopping = false;
     loop {
         let announced = tokio::select! {

@@ -11,7 +11,7 @@ use crate::{
         record::Record,
         values::{self, Field},
     },
-    model::json,
+    model::{json, time},
     pb::{self, amqp_message::Body},
 };
 
@@ -62,12 +62,12 @@ impl Template {
             (None, None) => self.exchange.clone().unwrap_or(record.exchange),
             _ => String::new(),
         };
-        let recorded_headers =
-            record.headers.into_iter().map(|(name, value)| (name, json::to_field(&value)));
+        let mut headers = json::to_fields(&record.headers);
+        headers.extend(self.headers.iter().cloned());
         let message = pb::AmqpMessage {
             body: Some(body),
             properties: Some(self.properties.over(record.properties)),
-            headers: recorded_headers.chain(self.headers.iter().cloned()).collect(),
+            headers,
         };
         pb::PublishRequest {
             exchange,
@@ -80,7 +80,7 @@ impl Template {
             message: Some(message),
             guarantee: self.guarantee.map_or(0, |guarantee| guarantee as i32),
             allow_unroutable: self.allow_unroutable,
-            delay: self.delay.map(values::wire_duration),
+            delay: self.delay.map(time::to_proto),
             idempotency_key: String::new(),
             publisher: self.publisher.clone().unwrap_or_default(),
             broker: self.choice.chosen(),
