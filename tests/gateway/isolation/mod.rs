@@ -1,0 +1,6 @@
+//! No caller, and no message from another AMQP client, can hurt anybody else.
+
+mod foreign;
+mod mistakes;
+mod oversized;
+mod raw_amqp;
