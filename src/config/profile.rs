@@ -108,10 +108,24 @@ pub struct BrokerTls {
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize, Serialize)]
+#[serde(try_from = "String")]
 pub enum TlsVersion {
     #[default]
     #[serde(rename = "1.2")]
     V1_2,
     #[serde(rename = "1.3")]
     V1_3,
+}
+
+/// Through text, so that an unquoted `1.3` works too.
+impl TryFrom<String> for TlsVersion {
+    type Error = &'static str;
+
+    fn try_from(version: String) -> Result<Self, Self::Error> {
+        match version.as_str() {
+            "1.2" => Ok(Self::V1_2),
+            "1.3" => Ok(Self::V1_3),
+            _ => Err("expected \"1.2\" or \"1.3\""),
+        }
+    }
 }

@@ -72,8 +72,13 @@ impl Metrics {
         let mut registry = Registry::with_prefix("rabbitgate");
         let r = &mut registry;
         let confirm_seconds = Histogram::new(exponential_buckets(0.000_25, 2.0, 17));
-        r.register("confirm_seconds", "From sending a publish to its confirm", confirm_seconds.clone());
-        let outcomes: Labelled<Counter> = add(r, "publishes", "Publishes, by ok or the reason for failing");
+        r.register(
+            "confirm_seconds",
+            "From sending a publish to its confirm",
+            confirm_seconds.clone(),
+        );
+        let outcomes: Labelled<Counter> =
+            add(r, "publishes", "Publishes, by ok or the reason for failing");
         let publishes = (0..)
             .map_while(|number| Reason::try_from(number).ok())
             .map(|reason| match reason {
@@ -82,26 +87,78 @@ impl Metrics {
             })
             .collect();
         Self {
-            broker_connected: add(r, "broker_connected", "1 while the profile has an open connection"),
-            broker_blocked: add(r, "broker_blocked", "1 while the broker has a memory or disk alarm"),
-            reconnect_attempts: add(r, "broker_reconnect_attempts", "Attempts to connect after a loss or failure"),
-            latest_reconnect_attempts: add(r, "broker_latest_reconnect_attempts", "Attempts in the latest reconnect"),
+            broker_connected: add(
+                r,
+                "broker_connected",
+                "1 while the profile has an open connection",
+            ),
+            broker_blocked: add(
+                r,
+                "broker_blocked",
+                "1 while the broker has a memory or disk alarm",
+            ),
+            reconnect_attempts: add(
+                r,
+                "broker_reconnect_attempts",
+                "Attempts to connect after a loss or failure",
+            ),
+            latest_reconnect_attempts: add(
+                r,
+                "broker_latest_reconnect_attempts",
+                "Attempts in the latest reconnect",
+            ),
             publishes,
-            settlements: add(r, "settlements", "Settled deliveries, by ack, requeue, reject, retry or expire"),
-            certificate_expiry: add(r, "certificate_expiry_timestamp_seconds", "When the server or client_ca certificate expires"),
+            settlements: add(
+                r,
+                "settlements",
+                "Settled deliveries, by ack, requeue, reject, retry or expire",
+            ),
+            certificate_expiry: add(
+                r,
+                "certificate_expiry_timestamp_seconds",
+                "When the server or client_ca certificate expires",
+            ),
             confirm_seconds,
             deliveries: add(r, "deliveries", "Deliveries sent to clients"),
-            unsettled: add(r, "unsettled_deliveries", "Deliveries taken from the broker and not yet settled"),
+            unsettled: add(
+                r,
+                "unsettled_deliveries",
+                "Deliveries taken from the broker and not yet settled",
+            ),
             consumers: add(r, "consumers", "Sources being consumed"),
-            spilled_bytes: add(r, "spilled_bytes", "Temporary files that hold unsettled deliveries"),
+            spilled_bytes: add(
+                r,
+                "spilled_bytes",
+                "Temporary files that hold unsettled deliveries",
+            ),
             forwarded_calls: add(r, "forwarded_calls", "Calls passed on to another replica"),
             outbox_messages: add(r, "outbox_messages", "STORED messages that await the broker"),
-            outbox_bytes: add(r, "outbox_bytes", "Size of the STORED messages, parked ones included"),
-            outbox_oldest_seconds: add(r, "outbox_oldest_age_seconds", "Age of the oldest STORED message that awaits the broker"),
-            outbox_parked: add(r, "outbox_parked_messages", "STORED messages that the broker would not take"),
-            buffered_messages: add(r, "buffered_messages", "BUFFERED messages that await the broker"),
+            outbox_bytes: add(
+                r,
+                "outbox_bytes",
+                "Size of the STORED messages, parked ones included",
+            ),
+            outbox_oldest_seconds: add(
+                r,
+                "outbox_oldest_age_seconds",
+                "Age of the oldest STORED message that awaits the broker",
+            ),
+            outbox_parked: add(
+                r,
+                "outbox_parked_messages",
+                "STORED messages that the broker would not take",
+            ),
+            buffered_messages: add(
+                r,
+                "buffered_messages",
+                "BUFFERED messages that await the broker",
+            ),
             buffered_dropped: add(r, "buffered_dropped", "BUFFERED messages given up"),
-            delayed_parked: add(r, "delayed_parked", "Delayed or retried messages moved to rabbitgate.parked"),
+            delayed_parked: add(
+                r,
+                "delayed_parked",
+                "Delayed or retried messages moved to rabbitgate.parked",
+            ),
             denials: add(r, "denials", "Requests that the rules refused"),
             reload_failures: add(r, "reload_failures", "Changed files that could not be used"),
             client_connections: add(r, "client_connections", "Open client connections"),
@@ -138,5 +195,24 @@ impl Metrics {
         let mut page = String::new();
         text::encode(&mut page, &self.registry).expect("writing to a String cannot fail");
         page
+    }
+}
+
+/// Adds to a gauge for as long as it lives.
+pub struct Counted {
+    gauge: &'static Gauge,
+    amount: i64,
+}
+
+impl Counted {
+    pub fn new(gauge: &'static Gauge, amount: usize) -> Self {
+        gauge.inc_by(amount as i64);
+        Self { gauge, amount: amount as i64 }
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.gauge.dec_by(self.amount);
     }
 }

@@ -1,6 +1,8 @@
 //! Drives the real `rabbitgate` binary against real brokers. Run it with `scripts/test`.
 
+mod relayed;
 mod support;
+mod traffic;
 
 mod access;
 mod acks;

@@ -34,5 +34,5 @@ pub fn http_client() -> &'static reqwest::Client {
 
 pub fn install_crypto() {
     // It fails only if another test got there first.
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
 }

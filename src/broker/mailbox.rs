@@ -1,0 +1,207 @@
+//! This replica's direct reply-to address, where replies and other replicas' calls arrive.
+//!
+//! It needs no queue, and so no permission to declare one.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use futures_util::StreamExt;
+use lapin::{
+    BasicProperties, Confirmation,
+    options::{BasicConsumeOptions, BasicPublishOptions},
+};
+use parking_lot::Mutex;
+use tokio::{
+    sync::{broadcast, oneshot, watch},
+    time::{Instant, timeout_at},
+};
+
+use super::{
+    Link, Message,
+    pool::{Lease, Role},
+    values::short,
+};
+use crate::{
+    model::{Failure, Result, names},
+    pb::Reason,
+};
+
+/// No such queue can exist, so a message for it comes back, with the address filled in.
+const NOWHERE: &str = "rabbitgate.nowhere";
+
+pub struct Mailbox {
+    /// `None` while the first attempt to open is under way.
+    state: watch::Sender<Option<Result<Open>>>,
+    awaited: Mutex<HashMap<String, oneshot::Sender<Message>>>,
+    calls: broadcast::Sender<Arc<Message>>,
+}
+
+#[derive(Clone)]
+struct Open {
+    address: Arc<str>,
+    lease: Arc<Lease>,
+}
+
+/// One expected reply. Once this is dropped, the reply is discarded.
+pub struct Reply {
+    pub correlation_id: String,
+    arrived: oneshot::Receiver<Message>,
+    mailbox: Arc<Mailbox>,
+}
+
+impl Reply {
+    /// `None` if the address was lost first.
+    pub async fn arrived(&mut self) -> Option<Message> {
+        (&mut self.arrived).await.ok()
+    }
+}
+
+impl Drop for Reply {
+    fn drop(&mut self) {
+        self.mailbox.awaited.lock().remove(&self.correlation_id);
+    }
+}
+
+impl Link {
+    /// Opened at first use, and kept open from then on.
+    pub fn mailbox(self: &Arc<Self>) -> &Arc<Mailbox> {
+        self.mailbox.get_or_init(|| {
+            let mailbox = Arc::new(Mailbox {
+                state: Default::default(),
+                awaited: Mutex::default(),
+                calls: broadcast::Sender::new(1024),
+            });
+            tokio::spawn(mailbox.clone().run(self.clone()));
+            mailbox
+        })
+    }
+}
+
+impl Mailbox {
+    /// The header that tells a forwarded call from a reply.
+    pub const CALL_HEADER: &str = "x-rabbitgate-call";
+
+    pub fn address(&self) -> Option<Arc<str>> {
+        Some(self.state.borrow().as_ref()?.as_ref().ok()?.address.clone())
+    }
+
+    /// Waits, until `deadline`, for an address or a lasting refusal.
+    pub async fn opened(&self, deadline: Instant) -> Result<Arc<str>> {
+        let mut state = self.state.subscribe();
+        let settled = |state: &Option<Result<Open>>| {
+            state.as_ref().is_some_and(|open| !open.as_ref().is_err_and(Failure::is_transient))
+        };
+        let _ = timeout_at(deadline, state.wait_for(settled)).await;
+        self.current().map(|open| open.address)
+    }
+
+    /// Waits, until `deadline`, only if the very first attempt to open is still under way.
+    pub async fn first_attempt(&self, deadline: Instant) {
+        let _ = timeout_at(deadline, self.state.subscribe().wait_for(Option::is_some)).await;
+    }
+
+    fn current(&self) -> Result<Open> {
+        self.state.borrow().clone().unwrap_or_else(|| {
+            Err(Failure::unavailable("the broker has not given a reply address yet"))
+        })
+    }
+
+    /// Messages with [`Self::CALL_HEADER`] that were sent as the gateway's own user.
+    pub fn calls(&self) -> broadcast::Receiver<Arc<Message>> {
+        self.calls.subscribe()
+    }
+
+    pub fn expect_reply(self: &Arc<Self>) -> Reply {
+        let (correlation_id, (sender, arrived)) = (names::random_id(), oneshot::channel());
+        self.awaited.lock().insert(correlation_id.clone(), sender);
+        Reply { correlation_id, arrived, mailbox: self.clone() }
+    }
+
+    /// Sends to another replica, unconfirmed, and past the queues of ordinary publishes.
+    pub async fn send(&self, address: &str, message: Message) -> Result<()> {
+        let Open { lease, .. } = self.current()?;
+        let publish = lease.channel.basic_publish(
+            short(""),
+            short(address),
+            Default::default(),
+            &message.body,
+            message.properties,
+        );
+        lease.call(lease.call(publish).await?).await.map(drop)
+    }
+
+    async fn run(self: Arc<Self>, link: Arc<Link>) {
+        loop {
+            let failure = match self.serve(&link).await {
+                Ok(()) => link.unreachable(),
+                Err(failure) => failure,
+            };
+            let reason = failure.reason;
+            self.state.send_replace(Some(Err(failure.during("getting a reply address"))));
+            self.awaited.lock().clear();
+            match reason {
+                Reason::ShuttingDown => return,
+                Reason::AccessDenied => {
+                    tracing::info!(
+                        broker = link.name,
+                        "without write permission on amq.default, Call and forwarding between replicas are off"
+                    );
+                    tokio::time::sleep(Duration::from_secs(300)).await;
+                }
+                _ => link.pause().await,
+            }
+        }
+    }
+
+    async fn serve(&self, link: &Arc<Link>) -> Result<()> {
+        let lease = Arc::new(link.lease(Role::Mailbox).await?);
+        let (channel, pseudo_queue) =
+            (&lease.channel, short(names::REPLY_PREFIX.trim_end_matches('.')));
+        lease.call(channel.confirm_select(Default::default())).await?;
+        let no_ack = BasicConsumeOptions { no_ack: true, ..Default::default() };
+        let mut consumer = lease
+            .call(channel.basic_consume(
+                pseudo_queue.clone(),
+                short(""),
+                no_ack,
+                Default::default(),
+            ))
+            .await?;
+
+        let (mandatory, properties) =
+            (BasicPublishOptions { mandatory: true, immediate: false }, BasicProperties::default());
+        let probe = channel.basic_publish(
+            short(""),
+            short(NOWHERE),
+            mandatory,
+            &[],
+            properties.with_reply_to(pseudo_queue),
+        );
+        let returned = Confirmation::take_message(lease.call(lease.call(probe).await?).await?);
+        let address =
+            returned.as_ref().and_then(|returned| returned.properties.reply_to().as_ref());
+        let address = address.ok_or_else(|| {
+            Failure::unsupported(format!("a queue called {NOWHERE} exists; delete it"))
+        })?;
+        self.state.send_replace(Some(Ok(Open {
+            address: address.as_str().into(),
+            lease: lease.clone(),
+        })));
+
+        while let Some(delivery) = lease.call(async { consumer.next().await.transpose() }).await? {
+            let message = Message::received(
+                delivery.exchange,
+                delivery.routing_key,
+                delivery.properties,
+                delivery.data,
+            );
+            let awaiting = message.correlation_id().and_then(|id| self.awaited.lock().remove(id));
+            if let Some(awaiting) = awaiting {
+                let _ = awaiting.send(message);
+            } else if message.trusted_header(Self::CALL_HEADER, &lease.connection().user).is_some()
+            {
+                let _ = self.calls.send(message.into());
+            }
+        }
+        Ok(())
+    }
+}

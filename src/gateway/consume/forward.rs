@@ -1,0 +1,148 @@
+//! Calls between replicas, through the default broker's direct reply-to.
+
+use std::{sync::Arc, time::Duration};
+
+use prost::Message as _;
+use tokio::{
+    sync::broadcast::error::RecvError,
+    time::{Instant, sleep, timeout_at},
+};
+
+use crate::{
+    auth::{Caller, Identity},
+    broker::{Link, Mailbox, Message},
+    gateway::{Call, Gateway},
+    model::{Failure, Result, fields},
+    pb::{
+        MessageProperties, Reason,
+        internal::{CallAnswer, ForwardedCall, forwarded_call},
+    },
+    telemetry::METRICS,
+};
+
+const ANSWER_HEADER: &str = "x-rabbitgate-answer";
+const FORWARD_WAIT: Duration = Duration::from_secs(8);
+/// Shorter, so that the owner's own reason gets back in time.
+const ANSWER_WAIT: Duration = Duration::from_secs(7);
+/// An answer takes a few milliseconds. After this, it is worth asking whether the owner is there.
+const FIRST_DOUBT: Duration = Duration::from_millis(200);
+
+fn letter(
+    link: &Link,
+    header: &str,
+    properties: MessageProperties,
+    body: Vec<u8>,
+) -> Result<Message> {
+    let marked = fields::table([(header, fields::bytes(""))]);
+    Ok(Message::new(properties, Default::default(), 0, body.into()).signed(
+        &link.user()?,
+        &[],
+        marked,
+    ))
+}
+
+impl Gateway {
+    /// `gone` is the failure for when the other replica has stopped.
+    pub(super) async fn forward(
+        &self,
+        call: &Call,
+        address: Option<String>,
+        request: forwarded_call::Call,
+        gone: fn() -> Failure,
+    ) -> Result<CallAnswer> {
+        let unreachable = |cause: &dyn std::fmt::Display| {
+            Failure::new(
+                Reason::WrongReplica,
+                format!(
+                    "another replica has this consumer and could not be reached: {cause}; call again, or use ConsumeStream"
+                ),
+            )
+        };
+        let (link, deadline) = (self.default_link(), call.deadline(FORWARD_WAIT));
+        let address = address.ok_or_else(|| {
+            unreachable(&"it has no reply address, which needs write permission on amq.default")
+        })?;
+        let (mailbox, mut states) = (link.mailbox(), link.states());
+        METRICS.forwarded_calls.inc();
+
+        let exchange = async {
+            let own_address = mailbox.opened(Instant::now() + 5 * FIRST_DOUBT).await?;
+            let mut reply = mailbox.expect_reply();
+            let properties = MessageProperties {
+                reply_to: Some(own_address.to_string()),
+                correlation_id: Some(reply.correlation_id.clone()),
+                ..Default::default()
+            };
+            let body =
+                ForwardedCall { names: call.caller.identity.names().to_vec(), call: Some(request) }
+                    .encode_to_vec();
+            mailbox.send(&address, letter(&link, Mailbox::CALL_HEADER, properties, body)?).await?;
+            let user = link.user()?;
+            let answer = reply
+                .arrived()
+                .await
+                .filter(|answer| answer.trusted_header(ANSWER_HEADER, &user).is_some());
+            answer
+                .and_then(|answer| CallAnswer::decode(answer.body).ok())
+                .ok_or_else(|| Failure::unavailable("no answer came from it"))
+        };
+        let vanished = async {
+            sleep(FIRST_DOUBT).await;
+            while !link
+                .get_queue(&address)
+                .await
+                .is_err_and(|failure| failure.reason == Reason::NotFound)
+            {
+                sleep(5 * FIRST_DOUBT).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            _ = states.wait_for(|state| state.blocked()) => Err(unreachable(&"the broker has a memory or disk alarm")),
+            answer = timeout_at(deadline, exchange) => match answer {
+                Ok(Ok(CallAnswer { failure: Some(failure), .. })) => Err(failure.into()),
+                Ok(answer) => answer.map_err(|failure| unreachable(&failure)),
+                Err(_) => Err(unreachable(&"it did not answer in time")),
+            },
+            () = vanished => Err(gone()),
+        }
+    }
+
+    pub(in crate::gateway) async fn answer_replicas(self: &Arc<Self>, link: &Arc<Link>) {
+        let mut calls = link.mailbox().calls();
+        loop {
+            match calls.recv().await {
+                Ok(message) => {
+                    _ = self.unfinished.spawn(self.clone().answer_replica(link.clone(), message))
+                }
+                // Their senders time out, and say so.
+                Err(RecvError::Lagged(_)) => {}
+                Err(RecvError::Closed) => return std::future::pending().await,
+            }
+        }
+    }
+
+    async fn answer_replica(self: Arc<Self>, link: Arc<Link>, message: Arc<Message>) -> Option<()> {
+        let ForwardedCall { names, call: request } =
+            ForwardedCall::decode(message.body.clone()).ok()?;
+        let caller = Arc::new(Caller::new(Identity::new(names)?, self.rules.clone()));
+        let answer_by = Instant::now() + ANSWER_WAIT;
+        let call =
+            Call { tenant: self.tenant(&caller), caller, answer_by: Some(answer_by), trace: None };
+        let answer = self.answer(&call, request?, true).await;
+        let answer = answer.unwrap_or_else(|failure| CallAnswer {
+            failure: Some(failure.into()),
+            ..CallAnswer::default()
+        });
+
+        let properties = MessageProperties {
+            correlation_id: message.correlation_id().map(String::from),
+            ..Default::default()
+        };
+        let letter = letter(&link, ANSWER_HEADER, properties, answer.encode_to_vec()).ok()?;
+        timeout_at(answer_by + FIRST_DOUBT, link.mailbox().send(message.reply_to()?, letter))
+            .await
+            .ok()?
+            .ok()
+    }
+}

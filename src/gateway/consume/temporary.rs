@@ -1,0 +1,187 @@
+//! The queue behind an exchange source.
+//!
+//! When full it drops its oldest, since refusing would fail the exchange's publishers for one slow
+//! reader. What it drops is dead-lettered to a second, tiny queue, so that the reader can be told.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use futures_util::FutureExt;
+use tokio::time::sleep;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{options::Origin, source::Plan};
+use crate::{
+    broker::{Arrival, Link, Message, Settlement, SubscriptionSpec},
+    model::{
+        Failure, Result,
+        fields::{self, Fields},
+        json, names,
+        topology::{self, Binding, Queue},
+    },
+    pb::{Notice, NoticeKind, Reason, SourceKey},
+};
+
+/// Drops are reported at most this often.
+const REPORT_INTERVAL: Duration = Duration::from_secs(1);
+const DROPS_KEPT: u16 = 2;
+const DELETE_WAIT: Duration = Duration::from_secs(2);
+
+pub(super) struct TemporaryQueue {
+    plan: Arc<Plan>,
+    key: Option<SourceKey>,
+    /// From before the first declaration until the deletion.
+    may_exist: AtomicBool,
+    bound: AtomicBool,
+    made_again: AtomicBool,
+    watcher: parking_lot::Mutex<Option<AbortOnDropHandle<()>>>,
+}
+
+fn drops_queue(queue: &str) -> String {
+    format!("{queue}.dropped")
+}
+
+impl TemporaryQueue {
+    pub fn new_name() -> String {
+        format!("{}source.{}", names::INTERNAL_PREFIX, names::random_id())
+    }
+
+    pub fn new(plan: Arc<Plan>, key: Option<SourceKey>) -> Self {
+        Self {
+            plan,
+            key,
+            may_exist: false.into(),
+            bound: false.into(),
+            made_again: false.into(),
+            watcher: None.into(),
+        }
+    }
+
+    /// Durable, because RabbitMQ 4.3 has no other kind that outlives its connection.
+    pub async fn declare(&self) -> Result<()> {
+        let Plan { place, options, queue, consumer, .. } = &*self.plan;
+        let Origin::Exchange { name: exchange, routing_keys, arguments } = &options.origin else {
+            return Ok(());
+        };
+        let (link, limits, drops) = (&place.link, &consumer.gateway.limits, drops_queue(queue));
+        if self.bound.load(Ordering::Relaxed) {
+            match link.get_queue(queue).await {
+                Err(failure) if failure.reason == Reason::NotFound => {
+                    self.made_again.store(true, Ordering::Relaxed)
+                }
+                found => _ = found?,
+            }
+        }
+        let bounded = |name: &str, messages: u32, more: Fields| {
+            let mut arguments = fields::table([
+                (topology::QUEUE_TYPE, fields::text("classic")),
+                (
+                    topology::EXPIRES,
+                    fields::integer(limits.temporary_queue_expiry.as_millis() as i64),
+                ),
+                (topology::MAX_LENGTH, fields::integer(messages.into())),
+            ]);
+            arguments.extend(more);
+            Queue::durable(name, arguments)
+        };
+        let reporting_drops = fields::table([
+            (topology::MAX_LENGTH_BYTES, fields::integer(limits.temporary_queue_bytes.0 as i64)),
+            (topology::DEAD_LETTER_EXCHANGE, fields::text("")),
+            (topology::DEAD_LETTER_KEY, fields::text(&drops)),
+        ]);
+        self.may_exist.store(true, Ordering::Relaxed);
+        link.declare_queue(&bounded(&drops, DROPS_KEPT.into(), Fields::new()), false).await?;
+        link.declare_queue(
+            &bounded(queue, limits.temporary_queue_messages, reporting_drops),
+            false,
+        )
+        .await?;
+        for key in routing_keys {
+            link.set_binding(Binding::to_queue(exchange, queue, key, arguments.clone()), true)
+                .await?;
+        }
+        self.bound.store(true, Ordering::Relaxed);
+        *self.watcher.lock() = Some(AbortOnDropHandle::new(tokio::spawn(report_drops(
+            self.plan.clone(),
+            self.key.clone(),
+        ))));
+        Ok(())
+    }
+
+    /// Since this was last asked.
+    pub fn was_made_again(&self) -> bool {
+        self.made_again.swap(false, Ordering::Relaxed)
+    }
+
+    pub async fn delete(self) {
+        let _ = tokio::time::timeout(DELETE_WAIT, self.start_deleting()).await;
+    }
+
+    /// If the broker is away, the queues expire instead.
+    fn start_deleting(&self) -> tokio::task::JoinHandle<()> {
+        let exists = self.may_exist.swap(false, Ordering::Relaxed);
+        let (link, queue): (Arc<Link>, _) = (self.plan.place.link.clone(), self.plan.queue.clone());
+        tokio::spawn(async move {
+            if exists && link.delete_queue(&queue, true).await.is_ok() {
+                let _ = link.delete_queue(&drops_queue(&queue), true).await;
+            }
+        })
+    }
+}
+
+impl Drop for TemporaryQueue {
+    fn drop(&mut self) {
+        if *self.may_exist.get_mut() && tokio::runtime::Handle::try_current().is_ok() {
+            self.start_deleting();
+        }
+    }
+}
+
+async fn report_drops(plan: Arc<Plan>, source: Option<SourceKey>) {
+    let spec = SubscriptionSpec {
+        queue: drops_queue(&plan.queue),
+        prefetch: DROPS_KEPT,
+        exclusive: false,
+        arguments: Fields::new(),
+    };
+    loop {
+        if let Ok(mut subscription) = plan.place.link.subscribe(spec.clone()).await {
+            while let Arrival::Delivery(first) = subscription.next().await {
+                let (mut last_tag, mut overflowed) = (first.tag, was_pushed_out(&first.message));
+                while let Some(Arrival::Delivery(next)) = subscription.next().now_or_never() {
+                    (last_tag, overflowed) =
+                        (next.tag, overflowed || was_pushed_out(&next.message));
+                }
+                if overflowed {
+                    let failure = Failure::limit(
+                        "the source's queue was full, and dropped its oldest (limits.temporary_queue_messages and _bytes)",
+                    );
+                    let (kind, source, failure) =
+                        (NoticeKind::Resumed.into(), source.clone(), Some(failure.into()));
+                    plan.consumer.send_notice(Notice {
+                        kind,
+                        source,
+                        failure,
+                        messages_missed: true,
+                        ..Notice::default()
+                    });
+                    sleep(REPORT_INTERVAL).await;
+                }
+                subscription.settle(Settlement::AckThrough(last_tag));
+            }
+        }
+        sleep(REPORT_INTERVAL).await;
+    }
+}
+
+/// The end of a message's own time to live is no loss. Any other death here is the limit.
+fn was_pushed_out(message: &Message) -> bool {
+    message
+        .header("x-death")
+        .is_none_or(|deaths| json::from_field(&deaths)[0]["reason"] != "expired")
+}

@@ -1,0 +1,104 @@
+//! The List calls. Each shows only what the caller's rules reach.
+
+use super::{Call, Gateway};
+use crate::{
+    auth::Kind,
+    model::{Failure, Result, names},
+    pb::{
+        self, binding::Destination, list_bindings_request::Resource, list_queues_response::Entry,
+    },
+};
+
+const DEFAULT_PAGE: usize = 100;
+const MAX_PAGE: u32 = 1000;
+
+pub(super) fn page_size(asked: u32) -> usize {
+    if asked == 0 { DEFAULT_PAGE } else { asked.min(MAX_PAGE) as usize }
+}
+
+/// The token is the last name given, so changes between pages neither skip nor repeat the others.
+fn page<T>(
+    mut items: Vec<T>,
+    name: impl Fn(&T) -> &String,
+    size: u32,
+    token: &str,
+) -> (Vec<T>, String) {
+    let size = page_size(size);
+    items.retain(|item| name(item).as_str() > token);
+    items.sort_unstable_by(|a, b| name(a).cmp(name(b)));
+    let next_token =
+        if items.len() > size { name(&items[size - 1]).clone() } else { String::new() };
+    items.truncate(size);
+    (items, next_token)
+}
+
+impl Gateway {
+    pub async fn list_queues(
+        &self,
+        call: &Call,
+        request: pb::ListQueuesRequest,
+    ) -> Result<pb::ListQueuesResponse> {
+        let (grants, place) = (call.caller.grants()?, self.place_of(request.broker.as_ref())?);
+        grants.scope(place.scope())?;
+        let mut queues = place.link.list_queues().await?;
+        queues.retain(|(queue, _)| grants.can_see(place.scope(), Kind::Queue, &queue.name));
+        let (queues, next_page_token) =
+            page(queues, |(queue, _)| &queue.name, request.page_size, &request.page_token);
+        let entries = queues
+            .into_iter()
+            .map(|(queue, stats)| Entry { queue: Some(queue.into()), stats: Some(stats) });
+        Ok(pb::ListQueuesResponse { entries: entries.collect(), next_page_token })
+    }
+
+    pub async fn list_exchanges(
+        &self,
+        call: &Call,
+        request: pb::ListExchangesRequest,
+    ) -> Result<pb::ListExchangesResponse> {
+        let (grants, place) = (call.caller.grants()?, self.place_of(request.broker.as_ref())?);
+        grants.scope(place.scope())?;
+        let mut exchanges = place.link.list_exchanges().await?;
+        exchanges.retain(|exchange| grants.can_see(place.scope(), Kind::Exchange, &exchange.name));
+        let (exchanges, next_page_token) =
+            page(exchanges, |exchange| &exchange.name, request.page_size, &request.page_token);
+        Ok(pb::ListExchangesResponse {
+            exchanges: exchanges.into_iter().map(Into::into).collect(),
+            next_page_token,
+        })
+    }
+
+    pub async fn list_bindings(
+        &self,
+        call: &Call,
+        request: pb::ListBindingsRequest,
+    ) -> Result<pb::ListBindingsResponse> {
+        let (grants, place) = (call.caller.grants()?, self.place_of(request.broker.as_ref())?);
+        let of = match request
+            .resource
+            .ok_or_else(|| Failure::invalid("either queue or exchange must be set"))?
+        {
+            Resource::Queue(name) => Destination::Queue(name),
+            Resource::Exchange(name) => Destination::DestinationExchange(name),
+        };
+        let (kind, name) = kind_and_name(&of);
+        names::check_name(if kind == Kind::Queue { "queue" } else { "exchange" }, name)?;
+        grants.inspect(place.scope(), kind, name)?;
+
+        let mut bindings = place.link.list_bindings(&of).await?;
+        // Every queue is bound to the default exchange, and that can be neither made nor undone.
+        bindings.retain(|binding| {
+            let (kind, name) = kind_and_name(&binding.destination);
+            !binding.exchange.is_empty()
+                && grants.can_see(place.scope(), Kind::Exchange, &binding.exchange)
+                && grants.can_see(place.scope(), kind, name)
+        });
+        Ok(pb::ListBindingsResponse { bindings: bindings.into_iter().map(Into::into).collect() })
+    }
+}
+
+fn kind_and_name(destination: &Destination) -> (Kind, &str) {
+    match destination {
+        Destination::Queue(name) => (Kind::Queue, name),
+        Destination::DestinationExchange(name) => (Kind::Exchange, name),
+    }
+}

@@ -1,0 +1,121 @@
+//! Where a named publisher gets its routing key.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, LazyLock},
+};
+
+use serde_json::{Value, value::RawValue};
+
+use crate::{
+    config::named::PublisherSettings,
+    model::{
+        Failure, Result,
+        fields::Fields,
+        json::{self, Path},
+    },
+};
+
+static CEL: LazyLock<Arc<cel::Env>> = LazyLock::new(|| cel::Env::stdlib().into());
+
+pub(super) enum Key {
+    Unset,
+    Constant(String),
+    Field(Path),
+    Expression { program: Box<cel::Program>, reads_body: bool, reads_headers: bool },
+}
+
+pub(super) fn document(body: &[u8]) -> Result<&RawValue> {
+    serde_json::from_slice(body).map_err(not_json)
+}
+
+fn not_json(error: serde_json::Error) -> Failure {
+    Failure::invalid(format!("the publisher reads fields of the body, which is not JSON: {error}"))
+}
+
+impl Key {
+    pub fn new(settings: &PublisherSettings) -> Result<Self> {
+        match (&settings.routing_key, &settings.routing_key_field, &settings.routing_key_expression)
+        {
+            (None, None, None) => Ok(Self::Unset),
+            (Some(key), None, None) => Ok(Self::Constant(key.clone())),
+            (None, Some(path), None) => {
+                path.parse().map(Self::Field).map_err(|failure| failure.during("routing_key_field"))
+            }
+            (None, None, Some(source)) => {
+                let program = CEL.compile(source).map_err(|errors| {
+                    Failure::invalid(format!("routing_key_expression: {errors}"))
+                })?;
+                let reads = |variable| program.references().has_variable(variable);
+                Ok(Self::Expression {
+                    reads_body: reads("body"),
+                    reads_headers: reads("headers"),
+                    program: program.into(),
+                })
+            }
+            _ => Err(Failure::invalid(
+                "set only one of routing_key, routing_key_field and routing_key_expression",
+            )),
+        }
+    }
+
+    pub fn of(&self, body: &[u8], headers: &Fields) -> Result<String> {
+        match self {
+            Self::Unset => Ok(String::new()),
+            Self::Constant(key) => Ok(key.clone()),
+            Self::Field(path) => {
+                let text = path.find(document(body)?)?.get();
+                match text.as_bytes()[0] {
+                    b'"' => serde_json::from_str(text).map_err(not_json),
+                    b'{' | b'[' | b'n' => Err(Failure::invalid(format!(
+                        "the body's field {path} is not a string, number or boolean"
+                    ))),
+                    _ => Ok(text.into()),
+                }
+            }
+            Self::Expression { program, reads_body, reads_headers } => {
+                let mut context = cel::Context::with_env(CEL.clone());
+                if *reads_body {
+                    context.add_variable_from_value(
+                        "body",
+                        to_cel(serde_json::from_slice(body).map_err(not_json)?),
+                    );
+                }
+                if *reads_headers {
+                    context.add_variable_from_value("headers", to_cel(json::from_fields(headers)));
+                }
+                match program.execute(&context) {
+                    Ok(cel::Value::String(key)) => Ok(Arc::unwrap_or_clone(key)),
+                    Ok(cel::Value::Int(number)) => Ok(number.to_string()),
+                    Ok(_) => Err(Failure::invalid(
+                        "routing_key_expression gave neither a string nor an integer",
+                    )),
+                    Err(error) => Err(Failure::invalid(format!(
+                        "routing_key_expression: {:.300}",
+                        error.to_string().escape_debug().to_string()
+                    ))),
+                }
+            }
+        }
+    }
+}
+
+/// The library's own conversion makes whole numbers unsigned, and `body.n + 1` an error.
+fn to_cel(value: Value) -> cel::Value {
+    match value {
+        Value::Null => cel::Value::Null,
+        Value::Bool(flag) => flag.into(),
+        Value::Number(number) => number
+            .as_i64()
+            .map_or_else(|| number.as_f64().unwrap_or_default().into(), cel::Value::Int),
+        Value::String(text) => text.into(),
+        Value::Array(values) => {
+            cel::Value::List(Arc::new(values.into_iter().map(to_cel).collect()))
+        }
+        Value::Object(entries) => entries
+            .into_iter()
+            .map(|(name, value)| (name, to_cel(value)))
+            .collect::<HashMap<_, _>>()
+            .into(),
+    }
+}

@@ -1,0 +1,58 @@
+//! The plaintext port, for orchestrators and Prometheus. It changes nothing and shows no message.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{
+    http::{StatusCode, header::CONTENT_TYPE},
+    routing::get,
+};
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo},
+    server::conn::auto::Builder,
+    service::TowerToHyperService,
+};
+use tokio::{net::TcpListener, sync::Semaphore};
+
+use super::{Health, listener::accept};
+use crate::{gateway::Gateway, telemetry::METRICS};
+
+const CONNECTIONS: usize = 256;
+/// Nobody is authenticated here, so the oldest connections give way when there are too many.
+const CROWDED_LIFETIME: Duration = Duration::from_secs(5);
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+pub async fn serve_admin(listener: TcpListener, gateway: Arc<Gateway>, health: Health) {
+    let service = health.service();
+    let ready = async move || {
+        if health.is_ready() {
+            (StatusCode::OK, "ready\n")
+        } else {
+            (StatusCode::SERVICE_UNAVAILABLE, "not ready\n")
+        }
+    };
+    let metrics = async move || {
+        gateway.refresh_metrics().await;
+        ([(CONTENT_TYPE, OPEN_METRICS)], METRICS.render())
+    };
+    let router = tonic::service::Routes::new(service)
+        .into_axum_router()
+        .route("/livez", get(async || "alive\n"))
+        .route("/readyz", get(ready))
+        .route("/metrics", get(metrics))
+        .fallback(async || StatusCode::NOT_FOUND);
+
+    let room = Arc::new(Semaphore::new(CONNECTIONS));
+    while let Ok(permit) = room.clone().acquire_owned().await {
+        let (socket, service, room) =
+            (accept(&listener).await.0, TowerToHyperService::new(router.clone()), room.clone());
+        tokio::spawn(async move {
+            let builder = Builder::new(TokioExecutor::new());
+            let mut connection =
+                std::pin::pin!(builder.serve_connection(TokioIo::new(socket), service));
+            while tokio::time::timeout(CROWDED_LIFETIME, &mut connection).await.is_err()
+                && room.available_permits() > 0
+            {}
+            drop(permit);
+        });
+    }
+}

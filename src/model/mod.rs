@@ -1,0 +1,20 @@
+//! Validated names, messages, patterns and errors. No I/O.
+
+pub mod body;
+mod digest;
+mod failure;
+pub mod fields;
+pub mod json;
+pub mod names;
+mod pattern;
+mod phash2;
+pub mod properties;
+pub mod time;
+pub mod topology;
+mod window;
+
+pub use digest::{Digest, digest};
+pub use failure::{Failure, Quoted, Result, reason_name};
+pub use pattern::Patterns;
+pub use phash2::phash2;
+pub use window::Window;
