@@ -70,9 +70,3 @@ pub fn proc_mebibytes(file: &str, name: &str) -> f64 {
 pub fn peak_mebibytes(pid: u32) -> f64 {
     proc_mebibytes(&format!("{pid}/status"), "VmHWM")
 }
-
-/// The process that this thread started last.
-pub fn newest_child() -> u32 {
-    let children = fs::read_to_string("/proc/thread-self/children").unwrap();
-    children.split_whitespace().next_back().expect("a running child").parse().unwrap()
-}

@@ -4,7 +4,7 @@ use lapin::{Channel, types::AMQPValue};
 
 use crate::{
     messages::{DELAY, Messages},
-    meter::{Meter, newest_child, peak_mebibytes},
+    meter::{Meter, peak_mebibytes},
     support::{Amqp, Client, Gateway, Vhost, amqp_string, amqp_table, tls_endpoint},
     workload::{Feature, Intake, Job, Workload},
 };
@@ -37,7 +37,7 @@ impl Rig {
     pub async fn new(workload: &Workload, vhost: &Vhost, broker_pid: u32) -> Self {
         let launch = || Gateway::on(&vhost.url()).settings(&settings(workload));
         let gateway = launch().start().await;
-        let pid = newest_child();
+        let pid = gateway.process.id();
         eprintln!("{}: gateway pid {pid}", workload.label());
         let idle_mebibytes = peak_mebibytes(pid);
         let mut meter = Meter { gateways: vec![pid], broker: broker_pid };
@@ -45,7 +45,7 @@ impl Rig {
         let mut replica = None;
         if workload.job == Job::Consume(Intake::Forwarded) {
             let second = launch().trusting(&gateway.pki).start().await;
-            meter.gateways.push(newest_child());
+            meter.gateways.push(second.process.id());
             let client = connect(&second).await;
             replica = Some((second, client));
         }
@@ -55,7 +55,7 @@ impl Rig {
             direct_connections.push(vhost.amqp().await);
         }
         for amqp in direct_connections.iter().cycle().take(workload.clients) {
-            let channel = amqp.connection.create_channel().await.unwrap();
+            let channel = amqp.another_channel().await;
             channel.confirm_select(Default::default()).await.unwrap();
             direct.push(channel);
             grpc.push(connect(&gateway).await);

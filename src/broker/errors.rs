@@ -2,7 +2,10 @@
 
 use lapin::ErrorKind;
 
-use crate::{model::Failure, pb::Reason};
+use crate::{
+    model::{Failure, escape},
+    pb::Reason,
+};
 
 /// The broker's reply codes are coarse, so some are told apart by their text.
 pub(super) fn explain(error: &lapin::Error) -> Failure {
@@ -39,12 +42,5 @@ pub(super) fn explain(error: &lapin::Error) -> Failure {
         541 if says(&["deprecated"]) => Reason::Unsupported,
         _ => Reason::BrokerUnavailable,
     };
-    let mut message = String::from("the broker says: ");
-    for character in text.chars() {
-        match character.is_control() {
-            true => message.extend(character.escape_debug()),
-            false => message.push(character),
-        }
-    }
-    Failure::new(reason, message)
+    Failure::new(reason, format!("the broker says: {}", escape(text, &[])))
 }

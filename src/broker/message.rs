@@ -137,7 +137,7 @@ impl Message {
     pub fn to_proto(&self) -> (AmqpMessage, RawFields) {
         let (properties, mut raw) = (&self.properties, self.raw_fields.clone());
         let mut keep_raw = |field: String, bytes: &[u8]| {
-            drop(raw.entry(field).or_insert(Bytes::copy_from_slice(bytes)))
+            _ = raw.entry(field).or_insert(Bytes::copy_from_slice(bytes))
         };
         let owned = |value| text(value).map(String::from);
 

@@ -6,20 +6,7 @@ use std::{
 };
 
 use super::error::{Error, Exit, Result};
-
-/// Uses JSON's escape, so that a line of JSON keeps its meaning.
-fn escape(text: &str, kept: &[char]) -> String {
-    let mut safe = String::with_capacity(text.len());
-    for character in text.chars() {
-        let reorders_text = matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if (character.is_control() || reorders_text) && !kept.contains(&character) {
-            safe.push_str(&format!("\\u{:04x}", u32::from(character)));
-        } else {
-            safe.push(character);
-        }
-    }
-    safe
-}
+use crate::model::escape;
 
 /// For a name or a server's message, which must not pass for a line of its own either.
 pub fn safe_line(text: &str) -> String {

@@ -2,6 +2,7 @@
 
 pub mod body;
 mod digest;
+mod escape;
 mod failure;
 pub mod fields;
 pub mod json;
@@ -14,6 +15,7 @@ pub mod topology;
 mod window;
 
 pub use digest::{Digest, digest};
+pub use escape::escape;
 pub use failure::{Failure, Quoted, Result, reason_name};
 pub use pattern::Patterns;
 pub use phash2::phash2;

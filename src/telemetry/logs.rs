@@ -1,9 +1,28 @@
 //! Structured logs on standard error.
 
+use std::io::{self, Write};
+
 use tracing::Level;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
-use crate::config::schema::{Log, LogFormat, LogLevel};
+use crate::{
+    config::schema::{Log, LogFormat, LogLevel},
+    model::escape,
+};
+
+/// Gets one whole event at each write, so that nothing in it can start a line or drive a terminal.
+struct EscapedLine;
+
+impl Write for EscapedLine {
+    fn write(&mut self, event: &[u8]) -> io::Result<usize> {
+        let line = escape(String::from_utf8_lossy(event).trim_end(), &[]) + "\n";
+        io::stderr().write_all(line.as_bytes()).map(|()| event.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
 
 pub fn start_logs(settings: &Log) {
     let level = match settings.level {
@@ -17,7 +36,7 @@ pub fn start_logs(settings: &Log) {
     let ours = tracing_subscriber::registry()
         .with(Targets::new().with_target(env!("CARGO_CRATE_NAME"), level));
     let lines =
-        fmt::layer().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
+        fmt::layer().with_writer(|| EscapedLine).with_target(false).log_internal_errors(false);
     match settings.format {
         LogFormat::Text => ours.with(lines).init(),
         LogFormat::Json => ours.with(lines.json().flatten_event(true)).init(),

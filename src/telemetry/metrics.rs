@@ -27,10 +27,15 @@ pub struct Metrics {
     latest_reconnect_attempts: Labelled<Gauge>,
     /// Indexed by reason; the unspecified one counts successes.
     publishes: Vec<Counter>,
-    settlements: Labelled<Counter>,
+
     certificate_expiry: Labelled<Gauge>,
     pub confirm_seconds: Histogram,
     pub deliveries: Counter,
+    pub acked: Counter,
+    pub requeued: Counter,
+    pub rejected: Counter,
+    pub retried: Counter,
+    pub expired: Counter,
     pub unsettled: Gauge,
     pub consumers: Gauge,
     pub spilled_bytes: Gauge,
@@ -79,6 +84,8 @@ impl Metrics {
         );
         let outcomes: Labelled<Counter> =
             add(r, "publishes", "Publishes, by ok or the reason for failing");
+        let settlements: Labelled<Counter> =
+            add(r, "settlements", "Settled deliveries, by ack, requeue, reject, retry or expire");
         let publishes = (0..)
             .map_while(|number| Reason::try_from(number).ok())
             .map(|reason| match reason {
@@ -108,11 +115,12 @@ impl Metrics {
                 "Attempts in the latest reconnect",
             ),
             publishes,
-            settlements: add(
-                r,
-                "settlements",
-                "Settled deliveries, by ack, requeue, reject, retry or expire",
-            ),
+            acked: labelled(&settlements, "action", "ack"),
+            requeued: labelled(&settlements, "action", "requeue"),
+            rejected: labelled(&settlements, "action", "reject"),
+            retried: labelled(&settlements, "action", "retry"),
+            expired: labelled(&settlements, "action", "expire"),
+
             certificate_expiry: add(
                 r,
                 "certificate_expiry_timestamp_seconds",
@@ -179,10 +187,6 @@ impl Metrics {
 
     pub fn count_publish(&self, failure: Option<Reason>) {
         self.publishes[failure.unwrap_or_default() as usize].inc();
-    }
-
-    pub fn settlements(&self, action: &str) -> Counter {
-        labelled(&self.settlements, "action", action)
     }
 
     pub fn certificate_expiry(&self, certificate: &str) -> Gauge {

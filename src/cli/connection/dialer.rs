@@ -36,20 +36,18 @@ impl Dialer {
         let server_name = ServerName::try_from(name.to_owned()).map_err(|_| {
             Exit::Usage.because(format!("{name} is neither a host name nor an IP address"))
         })?;
-        let mut config = ClientConfig::builder_with_provider(Arc::new(
-            rustls::crypto::aws_lc_rs::default_provider(),
-        ))
-        .with_safe_default_protocol_versions()
-        .expect("ring supports the default versions")
-        .with_root_certificates(roots(gateway.ca.as_deref())?)
-        .with_client_auth_cert(pem::certificates(cert)?, pem::private_key(key)?)
-        .map_err(|error| {
-            Exit::Config.because(format!(
-                "{} is not a usable key for {} ({error})",
-                key.display(),
-                cert.display()
-            ))
-        })?;
+        let mut config = ClientConfig::builder_with_provider(crate::config::crypto())
+            .with_safe_default_protocol_versions()
+            .expect("ring supports the default versions")
+            .with_root_certificates(roots(gateway.ca.as_deref())?)
+            .with_client_auth_cert(pem::certificates(cert)?, pem::private_key(key)?)
+            .map_err(|error| {
+                Exit::Config.because(format!(
+                    "{} is not a usable key for {} ({error})",
+                    key.display(),
+                    cert.display()
+                ))
+            })?;
         config.alpn_protocols = vec![b"h2".to_vec()];
         Ok(Self {
             address: gateway.address.clone(),

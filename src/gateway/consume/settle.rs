@@ -67,14 +67,14 @@ impl Action {
     }
 
     pub fn count(self, settled: usize) {
-        let label = match self {
-            Self::End(Ending::Acked) => "ack",
-            Self::End(Ending::Rejected) => "reject",
-            Self::End(_) => "requeue",
-            Self::Retry(_) => "retry",
+        let counter = match self {
+            Self::End(Ending::Acked) => &METRICS.acked,
+            Self::End(Ending::Rejected) => &METRICS.rejected,
+            Self::End(_) => &METRICS.requeued,
+            Self::Retry(_) => &METRICS.retried,
             Self::Extend(_) => return,
         };
-        METRICS.settlements(label).inc_by(settled as u64);
+        counter.inc_by(settled as u64);
     }
 }
 

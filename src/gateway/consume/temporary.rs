@@ -43,7 +43,7 @@ pub(super) struct TemporaryQueue {
 }
 
 fn drops_queue(queue: &str) -> String {
-    format!("{queue}.dropped")
+    queue.replacen("source", "dropped", 1)
 }
 
 impl TemporaryQueue {

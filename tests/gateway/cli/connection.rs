@@ -50,8 +50,12 @@ async fn an_expired_server_certificate_is_explained() {
     let expired = pki.issue_until(&["dns:localhost"], an_hour_ago());
     let chain = vec![CertificateDer::from_pem_slice(expired.pem.as_bytes()).unwrap()];
     let key = PrivateKeyDer::from_pem_slice(expired.key.as_bytes()).unwrap();
-    let config =
-        ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key).unwrap();
+    let config = ServerConfig::builder_with_provider(rabbitgate::config::crypto())
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_no_client_auth()
+        .with_single_cert(chain, key)
+        .unwrap();
     let acceptor = TlsAcceptor::from(Arc::new(config));
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let shell = Shell::for_port(listener.local_addr().unwrap().port());

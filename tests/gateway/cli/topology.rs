@@ -13,7 +13,9 @@ async fn with_listing() -> (Fixture, Shell) {
 #[tokio::test]
 async fn a_queue_is_declared_counted_listed_purged_and_deleted() {
     let (t, shell) = with_listing().await;
-    shell.ok("rabbitgate queue declare jobs --type classic --message-ttl 1h --argument x-max-priority:=4").await;
+    shell
+        .ok("rabbitgate queue declare jobs --type classic --message-ttl 1h --max-priority 4")
+        .await;
     let arguments = t.vhost.describe("queues", "jobs").await["arguments"].clone();
     assert_eq!(
         (&arguments["x-message-ttl"], &arguments["x-max-priority"]),

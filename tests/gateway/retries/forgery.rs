@@ -2,7 +2,7 @@
 
 use lapin::{BasicProperties, types::AMQPValue};
 use prost::Message;
-use rabbitgate::pb::{internal::RetryNote, *};
+use rabbitgate::pb::internal::RetryNote;
 
 use super::{PARKED, delayed, retry_after};
 use crate::{sources::with_jobs, support::*};

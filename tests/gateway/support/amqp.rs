@@ -14,15 +14,19 @@ use super::{PATIENCE, eventually, numbers, within};
 pub struct Amqp {
     /// In confirm mode.
     pub channel: Channel,
-    pub connection: Connection,
+    connection: Connection,
 }
 
 impl Amqp {
     pub async fn connect(url: &str) -> Self {
         let connection = Connection::connect(url, ConnectionProperties::default()).await.unwrap();
-        let channel = connection.create_channel().await.unwrap();
-        channel.confirm_select(Default::default()).await.unwrap();
-        Self { channel, connection }
+        let amqp = Self { channel: connection.create_channel().await.unwrap(), connection };
+        amqp.channel.confirm_select(Default::default()).await.unwrap();
+        amqp
+    }
+
+    pub async fn another_channel(&self) -> Channel {
+        self.connection.create_channel().await.unwrap()
     }
 
     pub async fn declare(&self, queue: &str, kind: QueueType) {

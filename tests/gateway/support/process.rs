@@ -3,10 +3,9 @@
 use std::{
     env, fs,
     process::{Child, Command, ExitStatus, Output, Stdio},
-    time::Duration,
 };
 
-use super::{eventually, millis};
+use super::eventually;
 
 /// The built binary, blind to any `RABBITGATE_*` variables of whoever runs the tests.
 pub fn rabbitgate_command() -> Command {
@@ -24,7 +23,7 @@ pub async fn output_of(mut command: Command) -> Output {
     tokio::task::spawn_blocking(move || command.output()).await.unwrap().unwrap()
 }
 
-/// Killed when dropped. Memory, descriptors and CPU time come from Linux's /proc.
+/// Killed when dropped. Memory and descriptors come from Linux's /proc.
 pub struct Process(Child);
 
 impl Process {
@@ -61,7 +60,7 @@ impl Process {
         let _ = self.0.wait();
     }
 
-    pub(super) fn id(&self) -> u32 {
+    pub fn id(&self) -> u32 {
         self.0.id()
     }
 
@@ -74,14 +73,6 @@ impl Process {
 
     pub fn descriptors(&self) -> usize {
         fs::read_dir(format!("/proc/{}/fd", self.id())).unwrap().count()
-    }
-
-    /// User and system time together.
-    pub fn cpu_time(&self) -> Duration {
-        let stat = fs::read_to_string(format!("/proc/{}/stat", self.id())).unwrap();
-        let after_name = stat.rsplit_once(") ").unwrap().1;
-        let ticks = after_name.split(' ').skip(11).take(2).map(|n| n.parse::<u64>().unwrap());
-        millis(ticks.sum::<u64>() * 10)
     }
 }
 

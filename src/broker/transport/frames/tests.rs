@@ -1,5 +1,6 @@
 use lapin::protocol::{basic::parse_properties, parse_class};
 use proptest::prelude::*;
+use prost::Message as _;
 
 use super::*;
 use crate::{broker::Message, seeded};
@@ -148,7 +149,8 @@ fn a_header_frame_past_lapins_limit_is_delivered_whole() {
 
 #[test]
 fn a_message_that_carries_the_mark_keeps_its_body() {
-    let marked = [CLUSTER_ID_FLAG.to_be_bytes().to_vec(), short(WRAPPED.as_bytes())].concat();
+    let marked =
+        [repair::CLUSTER_ID_FLAG.to_be_bytes().to_vec(), short(WRAPPED.as_bytes())].concat();
     let forged = Parcel::default().encode_length_delimited_to_vec();
     assert_eq!(
         received(&filtered(&delivery(b"key", &marked, &forged), &[64]).unwrap()).body,

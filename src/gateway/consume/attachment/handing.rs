@@ -70,6 +70,7 @@ impl Attachment<'_> {
             self.table.hand(tag);
             if options.auto_ack {
                 self.end(tag, Ending::Acked);
+                METRICS.acked.inc();
             }
         }
         if options.single_response {

@@ -161,7 +161,7 @@ impl Attachment<'_> {
             self.deadlines.pop_first();
             if self.table.get(tag).is_some_and(|entry| !entry.retrying) {
                 self.end(tag, Ending::Lost);
-                METRICS.settlements("expire").inc();
+                METRICS.expired.inc();
             }
         }
     }
