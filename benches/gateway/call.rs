@@ -15,7 +15,7 @@ use crate::{
 const REPLY_TO: &str = "amq.rabbitmq.reply-to";
 
 pub async fn run(rig: &Rig, side: Side, messages: &Messages) -> Sample {
-    let responder = rig.admin.another_channel().await;
+    let responder = rig.admin.connection.create_channel().await.unwrap();
     let mut requests = consume(&responder, messages.queue()).await;
     let arrivals = Arrivals::new(messages);
     let responding = (&mut requests)

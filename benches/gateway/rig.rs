@@ -55,7 +55,7 @@ impl Rig {
             direct_connections.push(vhost.amqp().await);
         }
         for amqp in direct_connections.iter().cycle().take(workload.clients) {
-            let channel = amqp.another_channel().await;
+            let channel = amqp.connection.create_channel().await.unwrap();
             channel.confirm_select(Default::default()).await.unwrap();
             direct.push(channel);
             grpc.push(connect(&gateway).await);

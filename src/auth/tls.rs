@@ -9,7 +9,7 @@ use std::{
 use rustls::{
     CertificateError, RootCertStore, ServerConfig,
     pki_types::{CertificateDer, UnixTime},
-    server::{WebPkiClientVerifier, danger::ClientCertVerifier},
+    server::{NoServerSessionStorage, WebPkiClientVerifier, danger::ClientCertVerifier},
 };
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
@@ -21,8 +21,7 @@ use crate::{
     telemetry::METRICS,
 };
 
-/// One set of certificate, key, CA and CRL. A reload replaces it whole, session cache included,
-/// because a resumed session skips the certificate checks.
+/// One set of certificate, key, CA and CRL. A reload replaces it whole.
 pub struct ServerTls {
     acceptor: TlsAcceptor,
     /// Every CA trusted since the start: open connections outlive a change of CA.
@@ -64,6 +63,9 @@ impl ServerTls {
             ConfigError(format!("the certificate {cert} and the key {key} do not match, or cannot be used: {error}"))
         })?;
         config.alpn_protocols = vec![b"h2".to_vec()];
+        // A resumed session skips the certificate checks, and would let an expired one back in.
+        config.session_storage = Arc::new(NoServerSessionStorage {});
+        config.send_tls13_tickets = 0;
 
         let earlier = previous.iter().flat_map(|previous| &previous.past_and_present_cas);
         let past_and_present_cas: Vec<_> =

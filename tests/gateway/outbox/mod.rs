@@ -3,6 +3,7 @@
 mod backlog;
 mod buffered;
 mod capacity;
+mod format;
 mod idempotency;
 mod parked;
 mod stored;

@@ -135,3 +135,17 @@ async fn a_stream_queue_resumes_from_its_first_unacknowledged_offset() {
     let next = consumer.next().await;
     assert_eq!((body(&next), next.stream_offset), ("during the outage", Some(10)));
 }
+
+#[tokio::test]
+async fn a_stream_queue_that_had_delivered_nothing_misses_nothing_in_an_outage() {
+    let (t, relay) = broker_behind_relay("").await;
+    t.amqp.declare("events", QueueType::Stream).await;
+    let mut consumer = t.client.consume(from_queue("events")).await;
+
+    relay.refuse();
+    consumer.notice(NoticeKind::Interrupted).await;
+    t.amqp.publish("events", "during the outage").await;
+    relay.restore();
+
+    assert_eq!(body(&consumer.next().await), "during the outage");
+}

@@ -24,11 +24,10 @@ async fn start_load(gateway: &Gateway) -> Traffic {
     traffic
 }
 
-async fn assert_recovered(mut traffic: Traffic, url: &str) {
+async fn assert_recovered(mut traffic: Traffic) {
     traffic.reconcile().await;
     assert!(traffic.ledger.saw(Incident::Interrupted));
     assert!(!traffic.ledger.saw(Incident::StreamEnded), "streams resume by themselves");
-    Amqp::connect(url).await.wait_for_consumers("jobs", STREAMS).await;
 }
 
 #[tokio::test]
@@ -45,7 +44,8 @@ async fn five_broker_kills_lose_no_message_and_no_stream() {
         within(secs(3) + SLACK, "work to resume", traffic.progress()).await;
     }
 
-    assert_recovered(traffic, &vhost.url()).await;
+    assert_recovered(traffic).await;
+    vhost.amqp().await.wait_for_consumers("jobs", STREAMS).await;
 }
 
 #[tokio::test]
@@ -71,5 +71,16 @@ async fn work_moves_to_another_node_of_the_cluster() {
     nodes[in_use].kill();
 
     within(secs(5) + SLACK, "work to resume", traffic.progress()).await;
-    assert_recovered(traffic, &vhost.url_via(nodes[(in_use + 1) % 3].port)).await;
+    assert_recovered(traffic).await;
+    // A quorum queue goes on counting the consumers of a node that is down, so ask the others.
+    eventually("every stream to have one consumer", async || {
+        let channels = nodes[(in_use + 1) % 3].get("channels").await;
+        let living = channels
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|channel| channel["node"] != nodes[in_use].name);
+        living.filter(|channel| channel["consumer_count"] == 1).count() == STREAMS
+    })
+    .await;
 }

@@ -14,7 +14,8 @@ use super::{PATIENCE, eventually, numbers, within};
 pub struct Amqp {
     /// In confirm mode.
     pub channel: Channel,
-    connection: Connection,
+    #[allow(dead_code, reason = "only the benchmark opens more channels")]
+    pub connection: Connection,
 }
 
 impl Amqp {
@@ -23,10 +24,6 @@ impl Amqp {
         let amqp = Self { channel: connection.create_channel().await.unwrap(), connection };
         amqp.channel.confirm_select(Default::default()).await.unwrap();
         amqp
-    }
-
-    pub async fn another_channel(&self) -> Channel {
-        self.connection.create_channel().await.unwrap()
     }
 
     pub async fn declare(&self, queue: &str, kind: QueueType) {

@@ -1,70 +1,12 @@
-use lapin::protocol::{basic::parse_properties, parse_class};
+#[path = "wire.rs"]
+mod wire;
+
 use proptest::prelude::*;
 use prost::Message as _;
 
+use self::wire::*;
 use super::*;
 use crate::{broker::Message, seeded};
-
-fn frame(kind: u8, channel: u16, payload: &[u8]) -> Vec<u8> {
-    let mut reader = FrameReader::default();
-    reader.put(kind, channel, payload);
-    reader.ready.to_vec()
-}
-
-fn short(bytes: &[u8]) -> Vec<u8> {
-    [&[bytes.len() as u8], bytes].concat()
-}
-
-fn long(bytes: &[u8]) -> Vec<u8> {
-    [&(bytes.len() as u32).to_be_bytes(), bytes].concat()
-}
-
-fn delivery(key: &[u8], properties: &[u8], body: &[u8]) -> Vec<u8> {
-    let method =
-        [&[0, 60, 0, 60][..], &short(b"tag"), &[0; 9], &short(b"exchange"), &short(key)].concat();
-    let header = [&[0, 60, 0, 0][..], &(body.len() as u64).to_be_bytes(), properties].concat();
-    [frame(METHOD, 1, &method), frame(8, 0, &[]), frame(HEADER, 1, &header), frame(BODY, 1, body)]
-        .concat()
-}
-
-/// Reads all of `input`, with reads and buffers of the given sizes in turn.
-fn filtered(mut input: &[u8], sizes: &[usize]) -> io::Result<Vec<u8>> {
-    let (mut reader, mut output) = (FrameReader::default(), Vec::new());
-    let (mut reads, mut buffers) = (sizes.iter().cycle(), sizes.iter().rev().cycle());
-    loop {
-        let mut out = vec![0; *buffers.next().unwrap()];
-        let read = reader.read(&mut out, |space| {
-            let size = space.len().min(*reads.next().unwrap());
-            Poll::Ready(io::Read::read(&mut input, &mut space[..size]))
-        });
-        match read? {
-            Poll::Ready(0) => return Ok(output),
-            Poll::Ready(size) => output.extend_from_slice(&out[..size]),
-            Poll::Pending => unreachable!("the source is always ready"),
-        }
-    }
-}
-
-/// What a consumer gets from one filtered delivery, parsed as lapin parses it.
-fn received(mut stream: &[u8]) -> Message {
-    let (mut properties, mut declared_size, mut body) = (None, 0, Vec::new());
-    while !stream.is_empty() {
-        let (kind, _channel, size) = (stream.get_u8(), stream.get_u16(), stream.get_u32() as usize);
-        let payload = stream.split_off(..size).unwrap();
-        assert_eq!(stream.get_u8(), FRAME_END);
-        match kind {
-            METHOD => assert!(parse_class(payload).is_ok()),
-            HEADER => {
-                assert!(size + 8 <= LAPIN_HEADER_LIMIT);
-                declared_size = (&payload[4..]).get_u64();
-                properties = Some(parse_properties(&payload[HEADER_PREFIX..]).unwrap().1);
-            }
-            _ => body.extend_from_slice(payload),
-        }
-    }
-    assert_eq!(declared_size, body.len() as u64);
-    Message::received("".into(), "".into(), properties.unwrap(), body)
-}
 
 fn bytes(most: usize) -> impl Strategy<Value = Vec<u8>> {
     prop::collection::vec(any::<u8>(), 0..=most)
@@ -130,7 +72,7 @@ proptest! {
 
     #[test]
     fn the_output_does_not_depend_on_how_the_input_is_cut(
-        frames in prop::collection::vec((1..4u8, 0..2u16, prop_oneof![Just(vec![0, 60, 0, 60]), Just(vec![0, 20, 0, 40])], bytes(40)), 0..6),
+        frames in prop::collection::vec((1..4u8, 0..2u8, prop_oneof![Just(vec![0, 60, 0, 60]), Just(vec![0, 20, 0, 40])], bytes(40)), 0..6),
         sizes in sizes(),
     ) {
         let input: Vec<u8> = frames.into_iter().flat_map(|(kind, channel, start, rest)| frame(kind, channel, &[start, rest].concat())).collect();
