@@ -21,6 +21,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let files = CONTRACT.into_iter().chain(["internal.proto"]);
     tonic_prost_build::configure()
+        .codec_path("crate::grpc::codec::Codec")
         .bytes(".")
         .btree_map(".")
         .compile_fds(protox::compile(files, ["proto", "src/pb"])?)?;

@@ -4,6 +4,7 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use tokio::{
     net::{TcpListener, TcpSocket},
+    runtime::Builder,
     signal::unix::{SignalKind, signal},
     sync::watch,
     time::{Instant, timeout},
@@ -32,6 +33,8 @@ pub enum ServeError {
 /// What is built from the settings, and built again when they change.
 struct Reloadable {
     tls: watch::Sender<Arc<ServerTls>>,
+    /// Where the certificates in use came from.
+    tls_files: config::schema::ServerTls,
     rules: watch::Sender<Arc<Rules>>,
     catalog: watch::Sender<Arc<Catalog>>,
 }
@@ -43,12 +46,13 @@ impl Reloadable {
             rules: watch::Sender::new(Rules::new(&settings.schema.clients)?.into()),
             catalog: watch::Sender::new(Catalog::new(settings)?.into()),
             tls: watch::Sender::new(ServerTls::load(&settings.tls, None)?.into()),
+            tls_files: settings.tls.clone(),
         })
     }
 
     /// Bad certificates do not hold back good rules, nor the other way round.
     fn reload(
-        &self,
+        &mut self,
         loaded: Result<Settings, ConfigError>,
         at_start: &Settings,
     ) -> Option<Settings> {
@@ -57,11 +61,12 @@ impl Reloadable {
             tracing::error!(cause = error.0, "kept the old {what}, because the new cannot be used");
         };
         let previous = self.tls.borrow().clone();
-        match ServerTls::load(
-            loaded.as_ref().map_or(&at_start.tls, |settings| &settings.tls),
-            Some(&previous),
-        ) {
-            Ok(tls) => _ = self.tls.send_replace(tls.into()),
+        let files = loaded.as_ref().map_or(&self.tls_files, |settings| &settings.tls).clone();
+        match ServerTls::load(&files, Some(&previous)) {
+            Ok(tls) => {
+                self.tls.send_replace(tls.into());
+                self.tls_files = files;
+            }
             Err(error) => refused("certificates", error),
         }
         let built = loaded.and_then(|settings| {
@@ -101,8 +106,11 @@ pub fn serve(settings: Settings) -> Result<(), ServeError> {
     // Each broker connection has a thread of its own besides, and idle workers cost wake-ups.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let threads = settings.schema.server.threads.unwrap_or(cores.div_ceil(2));
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
+    // A lone worker of the multi-thread runtime runs each woken task at once, which splits writes.
+    let runtime = match threads {
+        1 => Builder::new_current_thread().enable_all().build(),
+        _ => Builder::new_multi_thread().worker_threads(threads).enable_all().build(),
+    };
     let runtime =
         runtime.map_err(|error| ServeError::Start(format!("cannot start threads: {error}")))?;
     let outcome = runtime.block_on(run(settings.into(), reloadable));
@@ -110,7 +118,7 @@ pub fn serve(settings: Settings) -> Result<(), ServeError> {
     outcome
 }
 
-async fn run(settings: Arc<Settings>, reloadable: Reloadable) -> Result<(), ServeError> {
+async fn run(settings: Arc<Settings>, mut reloadable: Reloadable) -> Result<(), ServeError> {
     let server = &settings.schema.server;
     let on = |kind| {
         signal(kind).map_err(|error| ServeError::Start(format!("cannot handle signals: {error}")))

@@ -23,6 +23,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     LinkState, errors,
+    pool::Role,
     transport::{self, Socket, Transport},
 };
 use crate::{
@@ -170,7 +171,7 @@ impl Connection {
     }
 
     /// Counts this connection and its alarms in `state`, until it ends or falls silent.
-    pub async fn watch(self: Arc<Self>, state: watch::Sender<LinkState>) {
+    pub async fn watch(self: Arc<Self>, role: Role, state: watch::Sender<LinkState>) {
         let mut events = pin!(self.amqp.events_listener());
         let heartbeat = Duration::from_secs(self.amqp.configuration().heartbeat().max(1).into());
         let mut looks = tokio::time::interval(heartbeat / LOOKS_PER_HEARTBEAT);
@@ -193,7 +194,7 @@ impl Connection {
             tracing::warn!(broker = %self.endpoint, "the broker missed its heartbeats");
         }
         self.cut();
-        state.send_modify(|state| state.count_ended(blocked));
+        state.send_modify(|state| state.count_ended(role, blocked));
     }
 
     pub fn cut(&self) {

@@ -52,7 +52,10 @@ pub struct Link {
 pub struct LinkState {
     connections: usize,
     blocked: usize,
-    /// Grows whenever a connection ends, after which the broker may have forgotten what was declared.
+    /// Connections that have ended.
+    pub ended: u64,
+    /// Grows when a publishing connection ends, after which the broker may have forgotten what was
+    /// declared. The others end for reasons of their own.
     pub epoch: u64,
 }
 
@@ -69,10 +72,11 @@ impl LinkState {
         self.blocked = if blocked { self.blocked + 1 } else { self.blocked - 1 };
     }
 
-    pub(super) fn count_ended(&mut self, blocked: bool) {
+    pub(super) fn count_ended(&mut self, role: Role, blocked: bool) {
         self.connections -= 1;
         self.blocked -= usize::from(blocked);
-        self.epoch += 1;
+        self.ended += 1;
+        self.epoch += u64::from(role == Role::Publish);
     }
 }
 
@@ -247,7 +251,7 @@ impl Link {
                 };
                 let connection = Arc::new(connection);
                 self.state.send_modify(|state| state.connections += 1);
-                tokio::spawn(connection.clone().watch(self.state.clone()));
+                tokio::spawn(connection.clone().watch(role, self.state.clone()));
                 Ok(connection)
             }
             Err(causes) => {

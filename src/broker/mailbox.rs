@@ -28,6 +28,8 @@ use crate::{
 /// No such queue can exist, so a message for it comes back, with the address filled in.
 const NOWHERE: &str = "rabbitgate.nowhere";
 
+const LARGEST_LETTER: usize = 1 << 20;
+
 pub struct Mailbox {
     /// `None` while the first attempt to open is under way.
     state: watch::Sender<Option<Result<Open>>>,
@@ -99,6 +101,12 @@ impl Mailbox {
         let _ = timeout_at(deadline, self.state.subscribe().wait_for(Option::is_some)).await;
     }
 
+    /// Resolves once it is open at an address other than `known`.
+    pub async fn moved_from(&self, known: Option<Arc<str>>) {
+        let moved = |state: &Option<Result<Open>>| matches!(state, Some(Ok(open)) if Some(&open.address) != known.as_ref());
+        let _ = self.state.subscribe().wait_for(moved).await;
+    }
+
     fn current(&self) -> Result<Open> {
         self.state.borrow().clone().unwrap_or_else(|| {
             Err(Failure::unavailable("the broker has not given a reply address yet"))
@@ -118,6 +126,15 @@ impl Mailbox {
 
     /// Sends to another replica, unconfirmed, and past the queues of ordinary publishes.
     pub async fn send(&self, address: &str, message: Message) -> Result<()> {
+        // A body that the broker refused would close the channel, and the address with it.
+        if message.body.len() > LARGEST_LETTER {
+            return Err(Failure::too_large(
+                "a call between replicas",
+                message.body.len(),
+                LARGEST_LETTER,
+                "fixed",
+            ));
+        }
         let Open { lease, .. } = self.current()?;
         let publish = lease.channel.basic_publish(
             short(""),

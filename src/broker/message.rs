@@ -239,8 +239,11 @@ impl Message {
     }
 
     /// Makes it the gateway's own: sent as `user`, without the headers `removed`, and with `added`.
+    /// Internal headers that it came with go too, or this would vouch for a forgery.
     pub fn signed(mut self, user: &str, removed: &[&str], added: Fields) -> Self {
-        let kept = self.headers().filter(|(name, _)| !removed.contains(name));
+        let kept = self
+            .headers()
+            .filter(|(name, _)| !removed.contains(name) && !names::is_internal_header(name));
         let kept = kept.map(|(name, value)| (short(name), value.clone()));
         let added = added.into_iter().map(|(name, value)| (short(name), values::to_amqp(value)));
         let headers = kept.chain(added).collect::<BTreeMap<_, _>>();

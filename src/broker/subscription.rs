@@ -18,6 +18,7 @@ use crate::model::{
     Failure, Result,
     fields::{self, Fields},
 };
+use crate::pb::Reason;
 
 const TAG: &str = "rabbitgate";
 /// A channel holds back a quorum queue's settlements once 32 of its commands are unapplied, and
@@ -110,7 +111,17 @@ impl Subscription {
     /// Safe to cancel.
     pub async fn next(&mut self) -> Arrival {
         let Some(open) = self.open.as_mut().filter(|open| !open.ended) else {
-            return Arrival::Lost(self.lost.clone().await);
+            // Without a consumer, nothing reports that the broker has closed the channel.
+            while self.lease.is_open() {
+                let _ = tokio::time::timeout(Duration::from_secs(1), self.lost.clone()).await;
+            }
+            return Arrival::Lost(match self.lease.connection().is_open() {
+                true => Failure::new(
+                    Reason::ConsumerCancelled,
+                    "the broker closed the channel, as after its consumer timeout",
+                ),
+                false => self.lost.clone().await,
+            });
         };
         let item = tokio::select! {
             biased;

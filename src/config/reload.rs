@@ -17,7 +17,7 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 pub async fn watch_files(
     live: watch::Sender<Arc<Settings>>,
     mut hangup: Signal,
-    review: impl Fn(Result<Settings, ConfigError>) -> Option<Settings>,
+    mut review: impl FnMut(Result<Settings, ConfigError>) -> Option<Settings>,
 ) {
     let mut seen = live.borrow().fingerprint();
     // Unusable settings may name a file that is still to be written.

@@ -138,9 +138,11 @@ pub struct Limits {
     pub default_prefetch: u16,
     /// Unsettled deliveries kept in memory; the rest wait in a temporary file.
     pub prefetch_bytes: ByteSize,
+    pub prefetch_bytes_per_identity: ByteSize,
     pub prefetch_bytes_per_source: ByteSize,
     /// Those temporary files. A source that would pass it ends with LIMIT_REACHED.
     pub spill_bytes: ByteSize,
+    pub spill_bytes_per_identity: ByteSize,
     /// The temporary queue of an exchange source.
     pub temporary_queue_messages: u32,
     pub temporary_queue_bytes: ByteSize,
@@ -148,8 +150,10 @@ pub struct Limits {
     pub temporary_queue_expiry: Duration,
     /// BUFFERED messages.
     pub buffer_bytes: ByteSize,
+    pub buffer_bytes_per_identity: ByteSize,
     /// STORED messages, parked ones included.
     pub outbox_bytes: ByteSize,
+    pub outbox_bytes_per_identity: ByteSize,
     /// Idempotency keys remembered for each identity.
     pub idempotency_keys: usize,
 }
@@ -173,14 +177,18 @@ impl Default for Limits {
             calls_per_connection: 2048,
             consumers_per_identity: 4096,
             default_prefetch: 32,
-            prefetch_bytes: ByteSize(128 * MIB),
+            prefetch_bytes: ByteSize(256 * MIB),
+            prefetch_bytes_per_identity: ByteSize(64 * MIB),
             prefetch_bytes_per_source: ByteSize(32 * MIB),
-            spill_bytes: ByteSize(4096 * MIB),
+            spill_bytes: ByteSize(8192 * MIB),
+            spill_bytes_per_identity: ByteSize(2048 * MIB),
             temporary_queue_messages: 100_000,
             temporary_queue_bytes: ByteSize(256 * MIB),
             temporary_queue_expiry: Duration::from_secs(300),
-            buffer_bytes: ByteSize(64 * MIB),
-            outbox_bytes: ByteSize(1024 * MIB),
+            buffer_bytes: ByteSize(256 * MIB),
+            buffer_bytes_per_identity: ByteSize(64 * MIB),
+            outbox_bytes: ByteSize(4096 * MIB),
+            outbox_bytes_per_identity: ByteSize(1024 * MIB),
             idempotency_keys: 100_000,
         }
     }

@@ -115,7 +115,7 @@ impl Gateway {
         let limits = schema.limits.clone();
         let (stored, routes_with_messages) = mpsc::unbounded_channel();
         let open = |folder| {
-            Outbox::open(folder, limits.outbox_bytes.0, move |route| _ = stored.send(route.clone()))
+            Outbox::open(folder, limits.clone(), move |route| _ = stored.send(route.clone()))
         };
         let gateway = Arc::new(Self {
             outbox: schema.server.data_dir.as_deref().map(open).transpose()?.map(Arc::new),

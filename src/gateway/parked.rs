@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{Call, Gateway, listing::page_size};
 use crate::{
+    auth::Access,
     model::{Failure, Result},
     outbox::Outbox,
     pb::{
@@ -94,7 +95,18 @@ impl Gateway {
     }
 
     async fn unpark(&self, call: &Call, id: u64, retry: bool) -> Result<()> {
-        self.find_parked(call, id).await?;
+        let (grants, (_, publication)) = (call.caller.grants()?, self.find_parked(call, id).await?);
+        // The owner's rights may have shrunk since.
+        if retry && !grants.manages_outbox() {
+            let place = self.place(&publication.broker, publication.vhost.as_deref())?;
+            match publication.publisher.as_str() {
+                "" => grants.check(
+                    place.scope(),
+                    Access::publish(&publication.exchange, &publication.routing_key),
+                )?,
+                publisher => grants.publisher(publisher)?,
+            }
+        }
         self.outbox()?.unpark(id, retry).await?;
         tracing::info!(
             identity = &**call.caller.owner(),

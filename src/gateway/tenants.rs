@@ -23,6 +23,12 @@ pub struct Tenant {
     pub requests: Allowance,
     pub(super) consumers: Allowance,
     pub(super) in_flight: Arc<Semaphore>,
+    /// Apart from the rest in flight, which an alarm can freeze.
+    pub(super) storing: Arc<Semaphore>,
+    pub(super) buffer: Arc<Semaphore>,
+    /// For unsettled deliveries.
+    pub(super) prefetch_memory: Arc<Semaphore>,
+    pub(super) spill: Allowance,
     /// When a publish last got room. While that goes on, waiting for room is worth it.
     pub(super) last_admitted: Mutex<Instant>,
     pub(super) rate: Option<Rate>,
@@ -86,14 +92,15 @@ impl Tenants {
             });
         }
         let (tenant, seen) =
-            known.entry(owner.clone()).or_insert_with(|| (Tenant::new(limits, now).into(), now));
+            known.entry(owner.clone()).or_insert_with(|| (Tenant::new(limits).into(), now));
         *seen = now;
         tenant.clone()
     }
 }
 
 impl Tenant {
-    fn new(limits: &Limits, now: Instant) -> Self {
+    pub(super) fn new(limits: &Limits) -> Self {
+        let now = Instant::now();
         let request_bytes = limits
             .in_flight_bytes
             .0
@@ -113,6 +120,13 @@ impl Tenant {
                 "consumers for each identity (limits.consumers_per_identity)",
             ),
             in_flight: Arc::new(Semaphore::new(limits.in_flight_bytes_per_identity.0)),
+            storing: Arc::new(Semaphore::new(limits.in_flight_bytes_per_identity.0)),
+            buffer: Arc::new(Semaphore::new(limits.buffer_bytes_per_identity.0)),
+            prefetch_memory: Arc::new(Semaphore::new(limits.prefetch_bytes_per_identity.0)),
+            spill: Allowance::new(
+                limits.spill_bytes_per_identity.0,
+                "bytes of unsettled deliveries on disk for each identity (limits.spill_bytes_per_identity)",
+            ),
             last_admitted: now.into(),
             rate: limits
                 .publish_rate_per_identity

@@ -49,7 +49,7 @@ impl Call {
         let Some(answer_by) = self.answer_by else { return question.await };
         let before = link.state();
         timeout_at(answer_by, question).await.unwrap_or_else(|_| {
-            let never_connected = link.state().epoch == before.epoch && !link.state().connected();
+            let never_connected = link.state().ended == before.ended && !link.state().connected();
             Err(if never_connected {
                 link.unreachable()
             } else {
@@ -243,8 +243,8 @@ impl Gateway {
         )?;
         let destination = match &binding.destination {
             Destination::Queue(name) => Access::queue(Verb::Write, name),
-            // Messages enter that exchange with these keys, as if they were published to it.
-            Destination::DestinationExchange(name) => Access::publish(name, &binding.routing_key),
+            // Messages enter that exchange as if published to it, and a fanout sends any key.
+            Destination::DestinationExchange(name) => Access::publish(name, "#"),
         };
         grants.check(place.scope(), destination)?;
         let name =

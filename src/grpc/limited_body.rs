@@ -22,7 +22,7 @@ const PREFIX: usize = 5;
 /// Smaller requests are bounded well enough by the number of calls.
 const LARGE: usize = 64 << 10;
 
-/// Held by the call until it answers. A stream answers at once, and keeps it only while receiving.
+/// Held by the call until it answers. A stream answers at once, and keeps it until its next read.
 pub(super) type Charge = Arc<Mutex<Option<OwnedSemaphorePermit>>>;
 
 pub(super) struct LimitedBody {
@@ -44,9 +44,6 @@ impl LimitedBody {
         loop {
             let skipped = self.message_left.min(data.len());
             (self.message_left, data) = (self.message_left - skipped, &data[skipped..]);
-            if skipped > 0 && self.message_left == 0 && Arc::strong_count(&self.charge) == 1 {
-                *self.charge.lock() = None;
-            }
             let Some(byte) = data.split_off_first() else { return Ok(()) };
             self.prefix[self.prefix_read] = *byte;
             self.prefix_read = (self.prefix_read + 1) % PREFIX;
@@ -77,6 +74,10 @@ impl Body for LimitedBody {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        // A stream asks for more only once it has dealt with what it had.
+        if self.message_left == 0 && Arc::strong_count(&self.charge) == 1 {
+            *self.charge.lock() = None;
+        }
         let frame = ready!(Pin::new(&mut self.inner).poll_frame(cx));
         Poll::Ready(frame.map(|frame| {
             let frame = frame

@@ -1,6 +1,7 @@
 //! Thin tonic services, the listeners that serve them, and the one mapping from errors to statuses.
 
 mod admin;
+pub mod codec;
 mod health;
 mod limited_body;
 mod listener;

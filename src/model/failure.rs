@@ -74,6 +74,15 @@ impl Failure {
         )
     }
 
+    /// The failure of two attempts together. Once one may have arrived, no later one says that none did.
+    pub fn followed_by(self, later: Self) -> Self {
+        match (self.reason, later.reason) {
+            (_, Reason::OutcomeUnknown) => later,
+            (Reason::OutcomeUnknown | Reason::Rejected, _) => self,
+            _ => later,
+        }
+    }
+
     pub fn code(&self) -> Code {
         use Reason::*;
         match self.reason {

@@ -84,9 +84,8 @@ impl Queue {
         let arguments = queue_arguments(&spec)?;
         limits.check("queue.arguments", &arguments)?;
         let kind = spec.r#type();
-        if matches!(kind, QueueType::Quorum | QueueType::Stream)
-            && (spec.transient || spec.auto_delete)
-        {
+        let classic_only = spec.transient || spec.auto_delete;
+        if matches!(kind, QueueType::Quorum | QueueType::Stream) && classic_only {
             return Err(Failure::invalid(
                 "queue.transient and queue.auto_delete are only for classic queues",
             ));
@@ -103,11 +102,11 @@ impl Queue {
                 "queue.overflow: a quorum queue ignores REJECT_PUBLISH_DLX and drops the oldest",
             ));
         }
-        let lift_delivery_limit = !exact
-            && matches!(kind, QueueType::Quorum | QueueType::Unspecified)
-            && !(spec.transient || spec.auto_delete)
-            && !(arguments.contains_key(DELIVERY_LIMIT)
-                || arguments.contains_key(DEAD_LETTER_EXCHANGE));
+        let may_be_quorum =
+            matches!(kind, QueueType::Quorum | QueueType::Unspecified) && !classic_only;
+        let has_own_policy =
+            arguments.contains_key(DELIVERY_LIMIT) || arguments.contains_key(DEAD_LETTER_EXCHANGE);
+        let lift_delivery_limit = may_be_quorum && !exact && !has_own_policy;
         Ok(Self {
             name: spec.name,
             durable: !spec.transient,
@@ -189,6 +188,17 @@ fn with_fields<const N: usize>(
 }
 
 impl Exchange {
+    pub fn durable(name: &str, kind: &str) -> Self {
+        Self {
+            name: name.into(),
+            kind: kind.into(),
+            durable: true,
+            auto_delete: false,
+            internal: false,
+            arguments: Fields::new(),
+        }
+    }
+
     pub fn new(
         spec: pb::ExchangeSpec,
         plugin_types: &[String],

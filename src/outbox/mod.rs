@@ -21,6 +21,7 @@ use self::{
     writer::{Change, Request},
 };
 use crate::{
+    config::schema::Limits,
     model::{Failure, Result},
     pb::internal::{Parked, Publication},
 };
@@ -48,6 +49,50 @@ pub struct Usage {
     pub parked: usize,
     /// Of waiting and parked messages.
     pub bytes: usize,
+    bytes_by_owner: BTreeMap<String, usize>,
+}
+
+impl Usage {
+    fn add(&mut self, owner: &str, bytes: usize) {
+        self.bytes += bytes;
+        match self.bytes_by_owner.get_mut(owner) {
+            Some(own) => *own += bytes,
+            None => _ = self.bytes_by_owner.insert(owner.into(), bytes),
+        }
+    }
+
+    fn subtract(&mut self, owner: &str, bytes: usize) {
+        self.bytes -= bytes;
+        let left = self.bytes_by_owner.remove_entry(owner).map(|(owner, own)| (owner, own - bytes));
+        self.bytes_by_owner.extend(left.filter(|(_, own)| *own > 0));
+    }
+
+    fn check_room(&self, owner: &str, bytes: usize, limits: &Limits) -> Result<()> {
+        let own = self.bytes_by_owner.get(owner).copied().unwrap_or(0);
+        let bounds = [
+            (self.bytes, limits.outbox_bytes.0, ""),
+            (own, limits.outbox_bytes_per_identity.0, "_per_identity"),
+        ];
+        match bounds.into_iter().find(|(used, limit, _)| used + bytes > *limit) {
+            Some((_, limit, which)) => Err(Failure::limit(format!(
+                "the outbox is full: the limit is {limit} bytes (limits.outbox_bytes{which})"
+            ))),
+            None => Ok(()),
+        }
+    }
+}
+
+/// A publication as it is stored.
+#[derive(Clone)]
+struct Encoded {
+    owner: String,
+    bytes: Bytes,
+}
+
+impl From<&Publication> for Encoded {
+    fn from(publication: &Publication) -> Self {
+        Self { owner: publication.owner.clone(), bytes: publication.encode_to_vec().into() }
+    }
 }
 
 pub struct Outbox {
@@ -60,7 +105,7 @@ impl Outbox {
     /// `stored` is called for each route that has messages: at once, and after every commit.
     pub fn open(
         folder: &Path,
-        max_bytes: usize,
+        limits: Limits,
         stored: impl Fn(&Route) + Send + 'static,
     ) -> Result<Self, String> {
         let (store, usage) = Store::open(folder)?;
@@ -69,7 +114,7 @@ impl Outbox {
         let shared = usage.clone();
         let writer = std::thread::Builder::new()
             .name("outbox".into())
-            .spawn(move || writer::run(store, &shared, max_bytes, &received, stored));
+            .spawn(move || writer::run(store, &shared, &limits, &received, stored));
         let writer =
             writer.map_err(|error| format!("cannot start the outbox's thread: {error}"))?;
         Ok(Self { requests, usage, writer: Some(writer).into() })
@@ -88,7 +133,7 @@ impl Outbox {
     ) -> impl Future<Output = Result<()>> + use<> {
         self.change(Change::Append {
             route: Route::of(publication),
-            publication: publication.encode_to_vec().into(),
+            publication: publication.into(),
             _held: held,
         })
     }

@@ -12,7 +12,7 @@ use redb::{
     Database, DatabaseError, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction,
 };
 
-use super::{Route, Usage};
+use super::{Encoded, Route, Usage};
 use crate::{
     model::time,
     pb::internal::{Chunk, Parked, Publication},
@@ -46,10 +46,6 @@ fn decode<M: Message + Default>(bytes: &[u8]) -> Result<M> {
 
 fn vhost_key(route: &Route) -> String {
     route.vhost.as_ref().map(|vhost| format!(":{vhost}")).unwrap_or_default()
-}
-
-fn weight(chunk: &Chunk) -> usize {
-    chunk.publications.iter().map(Bytes::len).sum()
 }
 
 impl Store {
@@ -122,11 +118,16 @@ impl Store {
             let route =
                 Route { broker: broker.into(), vhost: vhost.strip_prefix(':').map(String::from) };
             *usage.waiting.entry(route).or_default() += chunk.publications.len();
-            usage.bytes += weight(&chunk);
+            chunk
+                .bytes_by_owner
+                .iter()
+                .for_each(|(owner, bytes)| usage.add(owner, *bytes as usize));
         }
         for row in transaction.open_table(PARKED_PUBLICATIONS)?.iter()? {
+            let (_, publication) = row?;
             usage.parked += 1;
-            usage.bytes += row?.1.value().len();
+            usage
+                .add(&decode::<Publication>(publication.value())?.owner, publication.value().len());
         }
         Ok(usage)
     }
@@ -194,14 +195,22 @@ impl Commit {
         self.next_id - 1
     }
 
-    pub fn add_chunk(&mut self, route: &Route, publications: Vec<Bytes>) -> Result<()> {
-        let (id, chunk) = (self.take_id(), Chunk { publications, stored_at: Some(time::now()) });
+    /// Their bytes are in `usage` already, as that is how they were found to fit.
+    pub fn add_chunk(&mut self, route: &Route, publications: &[Encoded]) -> Result<()> {
+        let (id, mut chunk) =
+            (self.take_id(), Chunk { stored_at: Some(time::now()), ..Chunk::default() });
+        chunk.publications =
+            publications.iter().map(|publication| publication.bytes.clone()).collect();
+        for run in publications.chunk_by(|a, b| a.owner == b.owner) {
+            *chunk.bytes_by_owner.entry(run[0].owner.clone()).or_default() +=
+                run.iter().map(|publication| publication.bytes.len() as u64).sum::<u64>();
+        }
         self.transaction.open_table(CHUNKS)?.insert(
             (route.broker.as_str(), vhost_key(route).as_str(), id),
             &*chunk.encode_to_vec(),
         )?;
         *self.usage.waiting.entry(route.clone()).or_default() += chunk.publications.len();
-        self.usage.bytes += weight(&chunk);
+
         Ok(())
     }
 
@@ -215,7 +224,10 @@ impl Commit {
         };
         let chunk: Chunk = decode(removed.value())?;
         *self.usage.waiting.entry(route.clone()).or_default() -= chunk.publications.len();
-        self.usage.bytes -= weight(&chunk);
+        chunk
+            .bytes_by_owner
+            .iter()
+            .for_each(|(owner, bytes)| self.usage.subtract(owner, *bytes as usize));
         Ok(true)
     }
 
@@ -224,18 +236,19 @@ impl Commit {
         self.transaction.open_table(PARKED)?.insert(id, &*parked.encode_to_vec())?;
         self.transaction.open_table(PARKED_PUBLICATIONS)?.insert(id, publication)?;
         self.usage.parked += 1;
-        self.usage.bytes += publication.len();
+        self.usage.add(&parked.owner, publication.len());
         Ok(())
     }
 
-    /// The publication and its route, if it was still there.
-    pub fn unpark(&mut self, id: u64) -> Result<Option<(Route, Bytes)>> {
+    /// The publication, if it was still there.
+    pub fn unpark(&mut self, id: u64) -> Result<Option<Publication>> {
         self.transaction.open_table(PARKED)?.remove(id)?;
         let mut publications = self.transaction.open_table(PARKED_PUBLICATIONS)?;
         let Some(removed) = publications.remove(id)? else { return Ok(None) };
         self.usage.parked -= 1;
-        self.usage.bytes -= removed.value().len();
-        Ok(Some((Route::of(&decode(removed.value())?), Bytes::copy_from_slice(removed.value()))))
+        let publication: Publication = decode(removed.value())?;
+        self.usage.subtract(&publication.owner, removed.value().len());
+        Ok(Some(publication))
     }
 
     /// Returns once the changes are synced to the disk.

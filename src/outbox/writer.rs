@@ -12,10 +12,11 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::{
-    Route, Usage,
+    Encoded, Route, Usage,
     store::{self, Store},
 };
 use crate::{
+    config::schema::Limits,
     model::{Failure, Result},
     pb::internal::Parked,
 };
@@ -34,7 +35,7 @@ pub(super) enum Request {
 }
 
 pub(super) enum Change {
-    Append { route: Route, publication: Bytes, _held: Box<dyn Send> },
+    Append { route: Route, publication: Encoded, _held: Box<dyn Send> },
     Finish { route: Route, id: u64, parked: Vec<(Parked, Bytes)> },
     Unpark { id: u64, retry: bool },
 }
@@ -42,14 +43,15 @@ pub(super) enum Change {
 pub(super) fn run(
     mut store: Store,
     usage: &Mutex<Usage>,
-    max_bytes: usize,
+    limits: &Limits,
     requests: &mpsc::Receiver<Request>,
     stored: impl Fn(&Route),
 ) {
     let (mut closing, mut full_until) = (false, Instant::now());
     while !closing && let Ok(first) = requests.recv() {
         let (mut changes, mut callers, mut sound) = (Vec::new(), Vec::new(), true);
-        for request in [first].into_iter().chain(requests.try_iter()) {
+        // Collected first, or a steady flow of reads would put off the commit for ever.
+        for request in [first].into_iter().chain(requests.try_iter()).collect::<Vec<_>>() {
             match request {
                 Request::Read(read) => sound &= read(&store),
                 Request::Close => closing = true,
@@ -64,7 +66,7 @@ pub(super) fn run(
         }
         if !changes.is_empty() {
             let before = usage.lock().clone();
-            let outcomes = match commit(&store, before, max_bytes, &changes) {
+            let outcomes = match commit(&store, before, limits, &changes) {
                 Ok((after, outcomes, routes)) => {
                     *usage.lock() = after;
                     routes.iter().for_each(&stored);
@@ -100,30 +102,25 @@ pub(super) fn run(
 fn commit(
     store: &Store,
     usage: Usage,
-    max_bytes: usize,
+    limits: &Limits,
     changes: &[Change],
 ) -> store::Result<(Usage, Vec<Result<()>>, Vec<Route>)> {
     let mut commit = store.begin(usage)?;
-    let (mut additions, mut added_bytes) = (BTreeMap::<Route, Vec<Bytes>>::new(), 0);
-    let mut add = |route: &Route, publication: Bytes| match additions.get_mut(route) {
-        Some(publications) => publications.push(publication),
-        None => _ = additions.insert(route.clone(), vec![publication]),
+    let mut additions = BTreeMap::<Route, Vec<Encoded>>::new();
+    let mut add = |usage: &mut Usage, route: &Route, publication: Encoded| {
+        usage.add(&publication.owner, publication.bytes.len());
+        match additions.get_mut(route) {
+            Some(publications) => publications.push(publication),
+            None => _ = additions.insert(route.clone(), vec![publication]),
+        }
     };
     let mut outcomes = Vec::with_capacity(changes.len());
     for change in changes {
         outcomes.push(match change {
-            Change::Append { publication, .. }
-                if commit.usage.bytes + added_bytes + publication.len() > max_bytes =>
-            {
-                Err(Failure::limit(format!(
-                    "the outbox is full: the limit is {max_bytes} bytes (limits.outbox_bytes)"
-                )))
-            }
-            Change::Append { route, publication, .. } => {
-                added_bytes += publication.len();
-                add(route, publication.clone());
-                Ok(())
-            }
+            Change::Append { route, publication, .. } => commit
+                .usage
+                .check_room(&publication.owner, publication.bytes.len(), limits)
+                .map(|()| add(&mut commit.usage, route, publication.clone())),
             Change::Finish { route, id, parked } => {
                 if commit.remove_chunk(route, *id)? {
                     parked
@@ -134,10 +131,9 @@ fn commit(
             }
             Change::Unpark { id, retry } => match commit.unpark(*id)? {
                 None => Err(Failure::not_found(format!("there is no parked message {id}"))),
-                Some((route, publication)) => {
+                Some(publication) => {
                     if *retry {
-                        added_bytes += publication.len();
-                        add(&route, publication);
+                        add(&mut commit.usage, &Route::of(&publication), (&publication).into());
                     }
                     Ok(())
                 }
@@ -145,15 +141,13 @@ fn commit(
         });
     }
     for (route, publications) in &additions {
-        let mut size = publications[0].len();
-        let fits = |_: &Bytes, next: &Bytes| {
+        let mut size = publications[0].bytes.len();
+        let fits = |_: &Encoded, Encoded { bytes: next, .. }: &Encoded| {
             let fits = size + next.len() <= CHUNK_BYTES;
             size = next.len() + if fits { size + 4 } else { 0 };
             fits
         };
-        publications
-            .chunk_by(fits)
-            .try_for_each(|chunk| commit.add_chunk(route, chunk.to_vec()))?;
+        publications.chunk_by(fits).try_for_each(|chunk| commit.add_chunk(route, chunk))?;
     }
     Ok((commit.finish()?, outcomes, additions.into_keys().collect()))
 }

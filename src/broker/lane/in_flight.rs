@@ -54,6 +54,10 @@ impl<T: AsRef<Message>> InFlight<T> {
         self.entries.is_empty()
     }
 
+    pub fn newest(&self) -> Option<&T> {
+        self.entries.back()?.item.as_ref()
+    }
+
     pub fn items(&mut self) -> impl Iterator<Item = &mut T> {
         self.entries.iter_mut().filter_map(|entry| entry.item.as_mut())
     }

@@ -109,6 +109,7 @@ pub(super) struct Lanes {
     by_exchange: Mutex<HashMap<String, mpsc::UnboundedSender<Job>>>,
     /// The largest body that the broker has taken. It never announces its limit.
     proven_size: AtomicUsize,
+    key_refused_at: Mutex<Option<Instant>>,
 }
 
 impl Link {

@@ -26,7 +26,7 @@ use crate::{
         pool::{Lease, Role},
         values::short,
     },
-    model::{Failure, Quoted, Result},
+    model::{Failure, Quoted, Result, Window},
     pb::Reason,
     telemetry::METRICS,
 };
@@ -37,6 +37,8 @@ const IDLE_LIFETIME: Duration = Duration::from_secs(20);
 const ALARM_GRACE: Duration = Duration::from_millis(500);
 /// A channel with an overdue confirm is given up once its other publishes are this old.
 const BYSTANDER_GRACE: Duration = Duration::from_secs(1);
+/// After the broker's topic permissions refuse a key, new keys go on trial for this long.
+const KEY_DOUBT: Duration = Duration::from_secs(60);
 /// No broker is set to refuse a body this small.
 const SURE_SIZE: usize = 64 << 10;
 /// The most that a header frame holds besides its headers: ten short strings and the numbers.
@@ -69,6 +71,7 @@ struct Open {
     lease: Arc<Lease>,
     /// Whether the exchange has taken a publish on this channel.
     proven: bool,
+    proven_keys: Window<String, ()>,
     /// A publish that might close the channel goes alone, so that the error is known to be its own.
     trial: Option<Trial>,
     /// A confirm is overdue, so nothing more is sent here.
@@ -79,6 +82,7 @@ struct Open {
 struct Trial {
     survived: BoxFuture<'static, Result<()>>,
     size: usize,
+    key: String,
 }
 
 struct Lane {
@@ -100,33 +104,35 @@ pub(super) async fn run(link: Arc<Link>, exchange: String, mut jobs: mpsc::Unbou
     let (mut arrivals, mut timer, mut idle) = (Vec::new(), pin!(sleep(TICK)), false);
     loop {
         tokio::select! {
-            biased;
-            () = &mut timer => {
-                lane.tick();
-                let was_idle = std::mem::replace(&mut idle, lane.waiting.is_empty() && lane.in_flight.is_empty());
-                if idle {
-                    let mut lanes = lane.link.lanes.by_exchange.lock();
-                    let unwanted = was_idle || !matches!(lane.channel, Channel::Open(_)) || lanes.len() > MAX_LANES / 2;
-                    // Jobs are queued under this lock, so none can be left behind.
-                    if unwanted && jobs.is_empty() {
-                        lanes.remove(&exchange);
-                        return;
+                    biased;
+                    () = &mut timer => {
+                        lane.tick();
+                        let was_idle = std::mem::replace(&mut idle, lane.waiting.is_empty() && lane.in_flight.is_empty());
+                        if idle {
+                            let mut lanes = lane.link.lanes.by_exchange.lock();
+                            let unwanted = was_idle || !matches!(lane.channel, Channel::Open(_)) || lanes.len() > MAX_LANES / 2;
+                            // Jobs are queued under this lock, so none can be left behind.
+                            if unwanted && jobs.is_empty() {
+                                lanes.remove(&exchange);
+                                return;
+                            }
+                        }
+                        timer.as_mut().reset(Instant::now() + if idle { IDLE_LIFETIME } else { TICK });
                     }
+                    count = jobs.recv_many(&mut arrivals, 1024) => {
+                        if count == 0 {
+                            return;
+                        }
+                        // Callers that are ready to run get to share the write.
+        tokio::task::yield_now().await;
+        lane.waiting.extend(arrivals.drain(..).chain(std::iter::from_fn(|| jobs.try_recv().ok())));
+                        if std::mem::take(&mut idle) {
+                            timer.as_mut().reset(Instant::now() + TICK);
+                        }
+                        let _ = lane.advance(&mut Context::from_waker(Waker::noop()));
+                    }
+                    () = poll_fn(|cx| lane.advance(cx)) => {}
                 }
-                timer.as_mut().reset(Instant::now() + if idle { IDLE_LIFETIME } else { TICK });
-            }
-            count = jobs.recv_many(&mut arrivals, 1024) => {
-                if count == 0 {
-                    return;
-                }
-                lane.waiting.extend(arrivals.drain(..));
-                if std::mem::take(&mut idle) {
-                    timer.as_mut().reset(Instant::now() + TICK);
-                }
-                let _ = lane.advance(&mut Context::from_waker(Waker::noop()));
-            }
-            () = poll_fn(|cx| lane.advance(cx)) => {}
-        }
     }
 }
 
@@ -147,6 +153,7 @@ impl Lane {
                     self.channel = Channel::Open(Open {
                         lease: lease.into(),
                         proven: false,
+                        proven_keys: Window::default(),
                         trial: None,
                         retiring: false,
                         lost,
@@ -178,6 +185,7 @@ impl Lane {
                     return Poll::Ready(cause);
                 }
                 link.lanes.proven_size.fetch_max(trial.size, Ordering::Relaxed);
+                open.proven_keys.insert(std::mem::take(&mut trial.key), (), 1024);
                 (open.proven, open.trial) = (true, None);
             }
             in_flight.judge_in_order(|sent| sent.poll(cx), judged(Instant::now()));
@@ -201,22 +209,23 @@ impl Lane {
             _ => None,
         });
         let cause = precise.unwrap_or(cause);
-        match &mut unconfirmed[..] {
-            [culprit] if !cause.is_transient() => {
-                let sent_at = culprit.job.since;
-                culprit.job.answer(Err(cause.clone()));
-                let about_exchange =
-                    matches!(cause.reason, Reason::NotFound | Reason::AccessDenied);
-                if about_exchange && !cause.message.contains("access to topic") {
-                    self.refuse_waiting(&cause, |job| job.since <= sent_at);
-                }
-            }
-            // Those before the culprit may have been routed, and nothing says which it was.
-            several => {
-                let unknown = Failure::unknown(format!("sent, but not confirmed: {cause}"));
-                several.iter_mut().for_each(|sent| sent.job.answer(Err(unknown.clone())));
+        let about_key = cause.message.contains("access to topic");
+        if about_key {
+            *self.link.lanes.key_refused_at.lock() = Some(Instant::now());
+        }
+        let on_trial = matches!(&self.channel, Channel::Open(Open { trial: Some(_), .. }));
+        if (on_trial || unconfirmed.len() == 1)
+            && !cause.is_transient()
+            && let Some(mut culprit) = unconfirmed.pop()
+        {
+            culprit.job.answer(Err(cause.clone()));
+            if matches!(cause.reason, Reason::NotFound | Reason::AccessDenied) && !about_key {
+                self.refuse_waiting(&cause, |job| job.since <= culprit.job.since);
             }
         }
+        // Those before the culprit may have been routed, and nothing says which it was.
+        let unknown = Failure::unknown(format!("sent, but not confirmed: {cause}"));
+        unconfirmed.iter_mut().for_each(|sent| sent.job.answer(Err(unknown.clone())));
         if cause.reason == Reason::BrokerUnavailable {
             // Their sender may have topology to declare again first.
             self.refuse_waiting(&cause, |job| job.sending.fence.is_some());
@@ -308,25 +317,34 @@ impl Open {
         self.retiring = false;
         let (before, now) = (waiting.len(), Instant::now());
         let sure_size = link.lanes.proven_size.load(Ordering::Relaxed).max(SURE_SIZE);
+        let doubts_keys = link.lanes.key_refused_at.lock().is_some_and(|at| now < at + KEY_DOUBT);
         let frame_max = self.lease.connection().amqp.configuration().frame_max() as usize;
         while let Some(job) = waiting
             .front()
             .filter(|_| self.trial.is_none() && self.lease.channel.status().connected())
         {
             let size = job.as_ref().body.len();
-            let on_trial = !self.proven || size > sure_size;
-            if (on_trial && !in_flight.is_empty()) || in_flight.has_lookalike(job.as_ref()) {
+            let key = &job.as_ref().routing_key;
+            let on_trial = !self.proven
+                || size > sure_size
+                || (doubts_keys && self.proven_keys.get(key).is_none());
+            // One that is stuck for good must not hold the lane, so only recent ones are waited for.
+            let alone =
+                || in_flight.newest().is_none_or(|sent| now >= sent.job.since + BYSTANDER_GRACE);
+            if (on_trial && !alone()) || in_flight.has_lookalike(job.as_ref()) {
                 break;
             }
+            let key = on_trial.then(|| key.clone());
             let Some(mut job) = waiting.pop_front() else { break };
             match self.check(&job, frame_max).and_then(|()| self.publish(&job)) {
                 Err(failure) => job.answer(Err(failure)),
                 Ok(confirm) => {
                     job.since = now;
                     in_flight.push(Sent { job, confirm });
-                    self.trial = on_trial.then(|| Trial {
+                    self.trial = key.map(|key| Trial {
                         survived: self.lease.clone().round_trip(0).boxed(),
                         size,
+                        key,
                     });
                 }
             }

@@ -191,9 +191,15 @@ impl Consumer {
             let period = self.gateway.consumers.idle_notice_interval;
             let mut ticks = interval_at(Instant::now() + period, period);
             ticks.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
+            let mut announced = self.mailbox.address();
             loop {
-                ticks.tick().await;
-                if self.output.was_idle() {
+                // The consumer id holds the address, so the client has to learn a new one.
+                let moved = tokio::select! {
+                    _ = ticks.tick() => false,
+                    () = self.mailbox.moved_from(announced.clone()) => true,
+                };
+                if moved || self.output.was_idle() {
+                    announced = self.mailbox.address();
                     self.notify(NoticeKind::Heartbeat, None, None);
                 }
             }
@@ -224,6 +230,11 @@ impl Consumer {
     pub fn fail(&self, failure: Failure) {
         let _ = self.outcome.set(Err(failure));
         self.stopped.cancel();
+    }
+
+    /// After an outage, gives the mailbox a moment to come back, so that ids hold its new address.
+    pub async fn await_address(&self) {
+        let _ = self.mailbox.opened(Instant::now() + ADDRESS_WAIT).await;
     }
 
     pub fn id(&self) -> String {

@@ -88,24 +88,32 @@ impl Gateway {
         };
         let vanished = async {
             sleep(FIRST_DOUBT).await;
-            while !link
-                .get_queue(&address)
-                .await
-                .is_err_and(|failure| failure.reason == Reason::NotFound)
-            {
+            loop {
+                // One at a time, so that invented addresses cannot crowd out topology calls.
+                let mut vanished = self.consumers.vanished.lock().await;
+                if vanished.get(&address).is_some()
+                    || link
+                        .get_queue(&address)
+                        .await
+                        .is_err_and(|failure| failure.reason == Reason::NotFound)
+                {
+                    return vanished.insert(address.clone(), (), 1024);
+                }
+                drop(vanished);
                 sleep(5 * FIRST_DOUBT).await;
             }
         };
         tokio::select! {
-            biased;
-            _ = states.wait_for(|state| state.blocked()) => Err(unreachable(&"the broker has a memory or disk alarm")),
-            answer = timeout_at(deadline, exchange) => match answer {
-                Ok(Ok(CallAnswer { failure: Some(failure), .. })) => Err(failure.into()),
-                Ok(answer) => answer.map_err(|failure| unreachable(&failure)),
-                Err(_) => Err(unreachable(&"it did not answer in time")),
-            },
-            () = vanished => Err(gone()),
-        }
+                    biased;
+                    _ = states.wait_for(|state| state.blocked()) => Err(unreachable(&"the broker has a memory or disk alarm")),
+                    answer = timeout_at(deadline, exchange) => match answer {
+                        Ok(Ok(CallAnswer { failure: Some(failure), .. })) => Err(failure.into()),
+                        Ok(Err(failure)) if failure.reason == Reason::TooLarge => Err(failure),
+        Ok(answer) => answer.map_err(|failure| unreachable(&failure)),
+                        Err(_) => Err(unreachable(&"it did not answer in time")),
+                    },
+                    () = vanished => Err(gone()),
+                }
     }
 
     pub(in crate::gateway) async fn answer_replicas(self: &Arc<Self>, link: &Arc<Link>) {

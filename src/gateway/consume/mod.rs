@@ -1,16 +1,18 @@
 //! The one consumer, behind Consume, ConsumeStream and Pull.
 
 mod attachment;
+mod commands;
 mod consumer;
 mod control;
 mod delivery;
-mod doors;
+
 mod duplicates;
 mod forward;
 mod held;
 mod ids;
 mod options;
 mod output;
+mod pull;
 mod retry;
 mod settle;
 mod source;
@@ -21,13 +23,19 @@ mod unsettled;
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::{sync::mpsc, time::Instant};
+use tokio::sync::mpsc;
 use tokio_util::task::TaskTracker;
 
-use self::{consumer::Consumer, held::Holder, settle::Command, unsettled::History};
+use self::{
+    consumer::Consumer,
+    held::{Holder, Storage},
+    settle::Command,
+    unsettled::History,
+};
 pub(super) use self::{duplicates::Duplicates, held::Held, subscriptions::NamedSubscription};
 use crate::{
     config::schema::{Limits, Server},
+    gateway::Tenant,
     model::{Window, names},
 };
 
@@ -39,11 +47,13 @@ pub(super) struct Consumers {
     /// New at every start, so that an id from an earlier run is known to be stale.
     replica: String,
     idle_notice_interval: Duration,
-    holder: Holder,
+    storage: Arc<Storage>,
     streams: Mutex<HashMap<String, Arc<Consumer>>>,
     attachments: Mutex<Attachments>,
-    /// Queues lately found not to be streams, by broker, virtual host and name.
-    not_streams: Mutex<Window<[String; 3], Instant>>,
+    /// By broker, virtual host and queue.
+    pulled: Mutex<Window<[String; 3], pull::Memory>>,
+    /// The addresses of replicas that are known to be gone.
+    vanished: tokio::sync::Mutex<Window<String, ()>>,
     pub running: TaskTracker,
 }
 
@@ -59,15 +69,19 @@ impl Consumers {
         Self {
             replica: names::random_id()[..12].into(),
             idle_notice_interval: server.idle_notice_interval,
-            holder: Holder::new(server.data_dir.clone().unwrap_or_else(std::env::temp_dir), limits),
+            storage: Storage::new(
+                server.data_dir.clone().unwrap_or_else(std::env::temp_dir),
+                limits,
+            ),
             streams: Mutex::default(),
             attachments: Mutex::default(),
-            not_streams: Mutex::default(),
+            pulled: Mutex::default(),
+            vanished: Default::default(),
             running: TaskTracker::new(),
         }
     }
 
-    pub fn holder(&self) -> Holder {
-        self.holder.for_another_source()
+    pub fn holder(&self, tenant: &Arc<Tenant>) -> Holder {
+        Holder::new(self.storage.clone(), tenant.clone())
     }
 }

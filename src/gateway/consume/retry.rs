@@ -11,6 +11,7 @@ use super::{Held, source::Plan};
 use crate::{
     auth::{Access, Verb},
     broker::{Message, Sending},
+    gateway::delay::{RETURN_EXCHANGE, RETURN_HEADER},
     model::{
         Failure, Result,
         fields::{self, Fields},
@@ -76,6 +77,11 @@ impl Plan {
             format!("{}.dead", self.options.origin.name())
         };
         names::check_name("retry.dead_letter_queue", &name)?;
+        if name.starts_with(names::REPLY_PREFIX) {
+            return Err(Failure::invalid(
+                "retry.dead_letter_queue is a reply address, which keeps nothing",
+            ));
+        }
         if name == self.queue {
             return Err(Failure::invalid(
                 "retry.dead_letter_queue is the queue itself, so a failing message would never leave",
@@ -98,7 +104,7 @@ impl Plan {
             return Err(link.alarm());
         }
         let asked_at = SystemTime::now();
-        let _room = gateway.room_for(&held).await;
+        let _room = gateway.room_for(&self.consumer.call.tenant, &held).await;
         let (message, user) = (held.load()?.into_owned(), link.user()?);
         let mut note = note_of(&message, &user).unwrap_or_else(|| RetryNote {
             exchange: message.exchange.clone(),
@@ -111,11 +117,9 @@ impl Plan {
         let attempt = note.attempt_in(&self.queue);
         let exhausted = attempt >= policy.max_attempts;
         (note.queue, note.attempt) = (self.queue.clone(), if exhausted { 1 } else { attempt + 1 });
-        let copy = message.signed(
-            &user,
-            &NOT_COPIED,
-            fields::table([(NOTE_HEADER, fields::bytes(note.encode_to_vec()))]),
-        );
+        let mut marks = fields::table([(NOTE_HEADER, fields::bytes(note.encode_to_vec()))]);
+        marks.extend((!exhausted).then(|| (RETURN_HEADER.into(), fields::text(&self.queue))));
+        let copy = message.signed(&user, &NOT_COPIED, marks);
         let send = |message: Message| link.publish(Arc::new(message.into()), Sending::default());
         let is_missing = |outcome: &Result<()>| {
             outcome.as_ref().is_err_and(|failure| {
@@ -132,9 +136,9 @@ impl Plan {
             link.declare_queue(&Queue::quorum(&dead.routing_key, Fields::new()), true).await?;
             return send(dead).await;
         }
-        // By way of the default exchange, so that it reaches its own queue and no sibling.
+
         let (copy, not_before) = (
-            copy.to("", &self.queue, true),
+            copy.to(RETURN_EXCHANGE, note.routing_key, true),
             asked_at + delay.unwrap_or_else(|| policy.delay_after(attempt)),
         );
         let outcome = send(gateway.delayed(link, &copy, not_before.into()).await?).await;

@@ -20,6 +20,10 @@ use crate::{
 };
 
 const ANSWER_WAIT: Duration = Duration::from_secs(10);
+const IDS_PER_LETTER: usize = 1024;
+const MAX_LETTERS: usize = 128;
+/// No real id is as long. Longer ones are cut, which leaves them malformed.
+const MAX_ID_BYTES: usize = 400;
 /// Enough for the largest prefetch.
 const MAX_IDS: usize = 1 << 16;
 
@@ -95,7 +99,10 @@ impl Settle {
             }
             _ => return Ok(None),
         };
-        let ack_ids = ids_of(request).map(std::mem::take).unwrap_or_default();
+        let mut ack_ids = ids_of(request).map(std::mem::take).unwrap_or_default();
+        for id in ack_ids.iter_mut().filter(|id| id.len() > MAX_ID_BYTES) {
+            *id = id.chars().take(20).chain("...".chars()).collect();
+        }
         if ack_ids.len() > MAX_IDS {
             return Err(Failure::new(
                 Reason::TooLarge,
@@ -167,7 +174,18 @@ impl Gateway {
             };
             answers.push(verdicts.map(|verdicts| (places, verdicts)).boxed());
         }
-        for (address, places) in elsewhere {
+        let letters = elsewhere.iter().flat_map(|(address, places)| {
+            places.chunks(IDS_PER_LETTER).map(|places| (address.clone(), places.to_vec()))
+        });
+        for (count, (address, places)) in letters.enumerate() {
+            if count >= MAX_LETTERS {
+                let failure = Failure::new(
+                    Reason::WrongReplica,
+                    "the call names too many other replicas; call again",
+                );
+                failures.extend(places.into_iter().map(|at| (at, failure.clone())));
+                continue;
+            }
             let (gateway, call, mut request) = (self.clone(), call.clone(), bare.clone());
             let theirs: Vec<_> = places.iter().map(|at| ack_ids[*at].clone()).collect();
             ids_of(&mut request).into_iter().for_each(|ids| ids.clone_from(&theirs));

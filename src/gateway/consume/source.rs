@@ -128,7 +128,7 @@ impl Source {
             }
         }
         Ok(Self {
-            holder: gateway.consumers.holder(),
+            holder: gateway.consumers.holder(&call.tenant),
             deduplicator: plan.options.deduplication.map(|settings| {
                 call.tenant.duplicates.of_queue(&plan.place.link, &plan.queue, settings)
             }),
@@ -259,6 +259,7 @@ impl Source {
                             < 4 * self.plan.place.profile.settings.heartbeat => {}
                 Err(failure) => return Err(failure),
                 Ok(subscription) => {
+                    self.plan.consumer.await_address().await;
                     let messages_missed =
                         self.temporary.as_ref().is_some_and(TemporaryQueue::was_made_again);
                     let kind = NoticeKind::Resumed.into();

@@ -11,7 +11,6 @@ use std::{
     time::Duration,
 };
 
-use futures_util::FutureExt;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -29,7 +28,10 @@ use crate::{
 
 /// Drops are reported at most this often.
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
-const DROPS_KEPT: u16 = 2;
+/// Enough that expired messages, which come here too, hardly push out the evidence.
+const DROPS_KEPT: u32 = 1024;
+/// Room for the largest message that RabbitMQ takes by default.
+const DROPS_BYTES: usize = 128 << 20;
 const DELETE_WAIT: Duration = Duration::from_secs(2);
 
 pub(super) struct TemporaryQueue {
@@ -74,10 +76,17 @@ impl TemporaryQueue {
                 Err(failure) if failure.reason == Reason::NotFound => {
                     self.made_again.store(true, Ordering::Relaxed)
                 }
+                // Its own node is down, while the others go on taking publishes.
+                Err(failure)
+                    if failure.reason == Reason::BrokerUnavailable && link.state().connected() =>
+                {
+                    self.made_again.store(true, Ordering::Relaxed);
+                    return Err(failure);
+                }
                 found => _ = found?,
             }
         }
-        let bounded = |name: &str, messages: u32, more: Fields| {
+        let bounded = |name: &str, messages: u32, bytes: usize, more: Fields| {
             let mut arguments = fields::table([
                 (topology::QUEUE_TYPE, fields::text("classic")),
                 (
@@ -85,19 +94,33 @@ impl TemporaryQueue {
                     fields::integer(limits.temporary_queue_expiry.as_millis() as i64),
                 ),
                 (topology::MAX_LENGTH, fields::integer(messages.into())),
+                (topology::MAX_LENGTH_BYTES, fields::integer(bytes as i64)),
             ]);
             arguments.extend(more);
             Queue::durable(name, arguments)
         };
         let reporting_drops = fields::table([
-            (topology::MAX_LENGTH_BYTES, fields::integer(limits.temporary_queue_bytes.0 as i64)),
             (topology::DEAD_LETTER_EXCHANGE, fields::text("")),
             (topology::DEAD_LETTER_KEY, fields::text(&drops)),
         ]);
         self.may_exist.store(true, Ordering::Relaxed);
-        link.declare_queue(&bounded(&drops, DROPS_KEPT.into(), Fields::new()), false).await?;
         link.declare_queue(
-            &bounded(queue, limits.temporary_queue_messages, reporting_drops),
+            &bounded(
+                &drops,
+                DROPS_KEPT,
+                limits.temporary_queue_bytes.0.max(DROPS_BYTES),
+                Fields::new(),
+            ),
+            false,
+        )
+        .await?;
+        link.declare_queue(
+            &bounded(
+                queue,
+                limits.temporary_queue_messages,
+                limits.temporary_queue_bytes.0,
+                reporting_drops,
+            ),
             false,
         )
         .await?;
@@ -145,19 +168,16 @@ impl Drop for TemporaryQueue {
 async fn report_drops(plan: Arc<Plan>, source: Option<SourceKey>) {
     let spec = SubscriptionSpec {
         queue: drops_queue(&plan.queue),
-        prefetch: DROPS_KEPT,
+        prefetch: 1,
         exclusive: false,
         arguments: Fields::new(),
     };
     loop {
         if let Ok(mut subscription) = plan.place.link.subscribe(spec.clone()).await {
-            while let Arrival::Delivery(first) = subscription.next().await {
-                let (mut last_tag, mut overflowed) = (first.tag, was_pushed_out(&first.message));
-                while let Some(Arrival::Delivery(next)) = subscription.next().now_or_never() {
-                    (last_tag, overflowed) =
-                        (next.tag, overflowed || was_pushed_out(&next.message));
-                }
-                if overflowed {
+            while let Arrival::Delivery(dropped) = subscription.next().await {
+                if was_pushed_out(&dropped.message) {
+                    // One notice stands for all that were dropped before it.
+                    let _ = plan.place.link.purge_queue(&spec.queue).await;
                     let failure = Failure::limit(
                         "the source's queue was full, and dropped its oldest (limits.temporary_queue_messages and _bytes)",
                     );
@@ -172,7 +192,7 @@ async fn report_drops(plan: Arc<Plan>, source: Option<SourceKey>) {
                     });
                     sleep(REPORT_INTERVAL).await;
                 }
-                subscription.settle(Settlement::AckThrough(last_tag));
+                subscription.settle(Settlement::Ack(dropped.tag));
             }
         }
         sleep(REPORT_INTERVAL).await;

@@ -78,8 +78,8 @@ impl<T> Unsettled<T> {
         self.handed
     }
 
-    pub fn has_waiting(&self) -> bool {
-        self.entries.len() > self.handed
+    pub fn waiting(&self) -> usize {
+        self.entries.len() - self.handed
     }
 
     pub fn oldest(&self) -> Option<&T> {

@@ -6,6 +6,7 @@
 //! level is the due queue, from which any replica's [`mover`] takes it.
 
 mod mover;
+mod targets;
 
 use std::{
     collections::BTreeMap,
@@ -35,6 +36,10 @@ use crate::{
 const DUE: &str = "rabbitgate.due";
 const PARKED: &str = "rabbitgate.parked";
 const PARCEL_HEADER: &str = "x-rabbitgate-parcel";
+/// A retry returns through this headers exchange, which knows its queue by [`RETURN_HEADER`]. So it
+/// reaches no sibling, and keeps the routing key that its queue's dead-letter exchange may need.
+pub(super) const RETURN_EXCHANGE: &str = "rabbitgate.return";
+pub(super) const RETURN_HEADER: &str = "x-rabbitgate-queue";
 const UNIT: Duration = Duration::from_millis(100);
 /// Enough for [`time::MAX_DELAY`].
 const LEVELS: usize = 23;
@@ -139,15 +144,7 @@ async fn declare_level(link: &Arc<Link>, level: usize) -> Result<()> {
             Destination::Queue(DUE.into())
         }
     };
-    let exchange = Exchange {
-        name: name.clone(),
-        kind: "topic".into(),
-        durable: true,
-        auto_delete: false,
-        internal: false,
-        arguments: Fields::new(),
-    };
-    link.declare_exchange(&exchange, false).await?;
+    link.declare_exchange(&Exchange::durable(&name, "topic"), false).await?;
     link.declare_queue(&Queue::quorum(&name, arguments), false).await?;
     for (bit, destination) in [(0, below), (1, Destination::Queue(name.clone()))] {
         let routing_key = format!("{}{bit}{}", "*.".repeat(LEVELS - 1 - level), ".*".repeat(level));

@@ -9,22 +9,27 @@ use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
 use prost::Message as _;
 use tokio::time::sleep;
 
-use super::{DUE, PARCEL_HEADER, PARKED, declare_parked};
+use super::{
+    DUE, PARCEL_HEADER, PARKED, RETURN_EXCHANGE, RETURN_HEADER, declare_parked, targets::Targets,
+};
 use crate::{
     broker::{Arrival, Link, Message, Sending, Settlement, Subscription, SubscriptionSpec},
-    gateway::{Gateway, consume::Held},
+    gateway::{Gateway, Tenant, consume::Held},
     model::{
         Failure, Result,
         fields::{self, Fields},
         reason_name,
+        topology::{Binding, Exchange, MATCH},
     },
-    pb::{MessageProperties, Reason, internal::Parcel},
+    pb::{FieldValue, MessageProperties, Reason, internal::Parcel},
     telemetry::METRICS,
 };
 
-const PREFETCH: u16 = 256;
+const PREFETCH: u16 = 1024;
 /// A target that leaves its copy unconfirmed is tried again this much later.
 const STUCK_DELAY: Duration = Duration::from_secs(10);
+/// Leaves room in a header frame for the reason.
+const LARGEST_PARKED_PARCEL: usize = 120 << 10;
 const PAUSE: Duration = Duration::from_secs(1);
 /// The broker logs each look that finds no queue, so they thin out to this.
 const LONGEST_LOOK_INTERVAL: Duration = Duration::from_secs(60);
@@ -82,8 +87,10 @@ impl Gateway {
     }
 
     async fn move_due(self: &Arc<Self>, link: &Arc<Link>, mut subscription: Subscription) {
+        // It gets the share of one identity.
+        let (tenant, targets) = (&Arc::new(Tenant::new(&self.limits)), &Targets::default());
         let (mut holder, mut moves, mut open) =
-            (self.consumers.holder(), FuturesUnordered::new(), true);
+            (self.consumers.holder(tenant), FuturesUnordered::new(), true);
         while open || !moves.is_empty() {
             tokio::select! {
                 Some(settlement) = moves.next() => subscription.settle(settlement),
@@ -92,7 +99,7 @@ impl Gateway {
                     let Arrival::Delivery(incoming) = arrival else { break };
                     let (tag, held) = (incoming.tag, holder.hold(incoming.message));
                     moves.push(async move {
-                        match async { self.move_one(link, held?).await }.await {
+                        match async { self.move_one(link, tenant, targets, held?).await }.await {
                             Ok(()) => Settlement::Ack(tag),
                             Err(failure) => {
                                 tracing::debug!(cause = %failure, "a due message has to wait");
@@ -108,30 +115,31 @@ impl Gateway {
     }
 
     /// `Ok` once a copy is confirmed, wherever that is.
-    async fn move_one(self: &Arc<Self>, link: &Arc<Link>, held: Held) -> Result<()> {
-        let _room = self.room_for(&held).await;
+    async fn move_one(
+        self: &Arc<Self>,
+        link: &Arc<Link>,
+        tenant: &Tenant,
+        targets: &Targets,
+        held: Held,
+    ) -> Result<()> {
+        let _room = self.room_for(tenant, &held).await;
         let (envelope, user) = (held.load()?, link.user()?);
-        let send = |message: Message| link.publish(Arc::new(message.into()), Sending::default());
         let parcel = envelope.trusted_header(PARCEL_HEADER, &user);
         let opened = parcel.clone().and_then(|parcel| {
             Message::from_parcel(Parcel::decode(parcel).ok()?, envelope.body.clone())
         });
         let failure = match &opened {
             None => Failure::denied("it was not sent by the gateway's user"),
-            Some(message) => match send(message.clone()).await {
-                Err(failure) if failure.reason == Reason::OutcomeUnknown => {
-                    return send(
-                        self.delayed(link, message, (SystemTime::now() + STUCK_DELAY).into())
-                            .await?,
-                    )
-                    .await;
+            Some(message) => match targets.in_turn(message, deliver(link, message)).await {
+                Some(Err(failure)) if !failure.is_transient() => failure,
+                Some(Err(Failure { reason: Reason::OutcomeUnknown, .. })) | None => {
+                    let later = (SystemTime::now() + STUCK_DELAY).into();
+                    return send(link, self.delayed(link, message, later).await?).await;
                 }
-                Err(failure) if !failure.is_transient() => failure,
-                outcome => return outcome,
+                Some(outcome) => return outcome,
             },
         };
 
-        // A forgery keeps nothing but its body, so that moving it back cannot make it believed.
         let (exchange, routing_key) =
             opened.as_ref().map_or(("", ""), |message| (&message.exchange, &message.routing_key));
         let reason = reason_name(failure.reason);
@@ -141,7 +149,13 @@ impl Gateway {
             ("x-rabbitgate-exchange", fields::text(exchange)),
             ("x-rabbitgate-routing-key", fields::text(routing_key)),
         ]);
-        headers.extend(parcel.map(|parcel| (PARCEL_HEADER.into(), fields::bytes(parcel))));
+        // A parcel that was not believed is kept under another name, so moving it back cannot change that.
+        let kept_as =
+            if parcel.is_some() { PARCEL_HEADER } else { "x-rabbitgate-untrusted-parcel" };
+        let fits = |parcel: &FieldValue| parcel.encoded_len() < LARGEST_PARKED_PARCEL;
+        headers.extend(
+            envelope.header(PARCEL_HEADER).filter(fits).map(|parcel| (kept_as.into(), parcel)),
+        );
         let properties = MessageProperties {
             message_id: envelope.message_id().map(String::from),
             ..Default::default()
@@ -151,7 +165,7 @@ impl Gateway {
             &[],
             headers,
         );
-        if let Err(failure) = send(parked.to("", PARKED, true)).await {
+        if let Err(failure) = send(link, parked.to("", PARKED, true)).await {
             if failure.reason == Reason::Unroutable {
                 declare_parked(link).await?;
             }
@@ -160,5 +174,41 @@ impl Gateway {
         METRICS.delayed_parked.inc();
         tracing::warn!(broker = link.name, exchange, routing_key, reason, cause = %failure, "parked a delayed message in {PARKED}");
         Ok(())
+    }
+}
+
+async fn send(link: &Arc<Link>, message: Message) -> Result<()> {
+    link.publish(Arc::new(message.into()), Sending::default()).await
+}
+
+/// A retry's queue is bound to the return exchange when it first proves not to be.
+async fn deliver(link: &Arc<Link>, message: &Message) -> Result<()> {
+    let outcome = send(link, message.clone()).await;
+    let queue = message.header(RETURN_HEADER).filter(|_| message.exchange == RETURN_EXCHANGE);
+    let (
+        Some(queue),
+        Err(Failure {
+            reason: Reason::Unroutable | Reason::NotFound | Reason::AccessDenied, ..
+        }),
+    ) = (queue.as_ref().and_then(FieldValue::as_text), &outcome)
+    else {
+        return outcome;
+    };
+    let bound = async {
+        let arguments = fields::table([
+            (MATCH, fields::text("all-with-x")),
+            (RETURN_HEADER, fields::text(queue)),
+        ]);
+        link.declare_exchange(&Exchange::durable(RETURN_EXCHANGE, "headers"), false).await?;
+        link.set_binding(Binding::to_queue(RETURN_EXCHANGE, queue, "", arguments), true).await?;
+        send(link, message.clone()).await
+    };
+    match bound.await {
+        // The default exchange needs no binding, but changes the routing key. It also gives the
+        // plainest answer where the queue is gone.
+        Err(failure) if matches!(failure.reason, Reason::AccessDenied | Reason::NotFound) => {
+            send(link, message.clone().to("", queue, true)).await
+        }
+        outcome => outcome,
     }
 }

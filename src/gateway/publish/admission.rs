@@ -2,6 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
+use bytes::Bytes;
+use prost::Message;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
     time::{Instant, sleep_until},
@@ -11,6 +13,7 @@ use super::{Publisher, Session};
 use crate::{
     broker::Link,
     model::{Failure, Result},
+    outbox::Route,
     pb::internal::Publication,
 };
 
@@ -36,19 +39,27 @@ impl Session {
         self.pace().await?;
         let (limits, size) = (&self.gateway.limits, weight(publication));
         // A failover is for just this case, so its message goes on to find the alarm in the lane.
+        let frozen = link.is_some_and(|link| link.state().blocked());
+        let own_room = if link.is_some() && !frozen {
+            &self.call.tenant.in_flight
+        } else {
+            &self.call.tenant.storing
+        };
         let link = link.filter(|_| publication.failover.is_none());
         let permits = async {
-            let window = match publisher.and_then(|publisher| publisher.window.as_ref()) {
-                Some((window, size)) => Some(
-                    self.room(window, 1, *size, "messages (the publisher's batch_size)", link)
-                        .await?,
-                ),
-                None => None,
-            };
+            let window =
+                match publisher.and_then(|publisher| publisher.window.as_ref()).filter(|_| !frozen)
+                {
+                    Some((window, size)) => Some(
+                        self.room(window, 1, *size, "messages (the publisher's batch_size)", link)
+                            .await?,
+                    ),
+                    None => None,
+                };
             let own_limit = limits.in_flight_bytes_per_identity.0;
             let own = self
                 .room(
-                    &self.call.tenant.in_flight,
+                    own_room,
                     size,
                     own_limit,
                     "bytes (limits.in_flight_bytes_per_identity)",
@@ -73,15 +84,38 @@ impl Session {
 
     pub(super) async fn buffer(&mut self, publication: Publication) -> Result<()> {
         self.pace().await?;
-        let (limit, relays) = (self.gateway.limits.buffer_bytes.0, &self.gateway.relays);
+        // A copy, because a body is a slice that keeps its whole request in memory.
+        let (size, encoded) = (weight(&publication), Bytes::from(publication.encode_to_vec()));
         // A full buffer means an outage, which no stream should sit out in silence.
         let pushes_back = std::mem::take(&mut self.pushes_back);
-        let permit = self
-            .room(&relays.buffer, weight(&publication), limit, "bytes (limits.buffer_bytes)", None)
-            .await;
+        let permits: Result<_> = async {
+            let (limits, size) = (&self.gateway.limits, size.max(encoded.len()));
+            let own_limit = limits.buffer_bytes_per_identity.0;
+            let own = self
+                .room(
+                    &self.call.tenant.buffer,
+                    size,
+                    own_limit,
+                    "bytes (limits.buffer_bytes_per_identity)",
+                    None,
+                )
+                .await?;
+            Ok([
+                own,
+                self.room(
+                    &self.gateway.relays.buffer,
+                    size,
+                    limits.buffer_bytes.0,
+                    "bytes (limits.buffer_bytes)",
+                    None,
+                )
+                .await?,
+            ])
+        }
+        .await;
         self.pushes_back = pushes_back;
-        self.out_of_patience |= permit.is_err();
-        self.gateway.relay_buffered(publication, permit?);
+        self.out_of_patience |= permits.is_err();
+        self.gateway.relay_buffered(Route::of(&publication), encoded, permits?);
         Ok(())
     }
 

@@ -19,13 +19,15 @@ pub(super) use self::{idempotency::Idempotency, named::Publisher, relay::Relays}
 use super::{Call, Catalog, Gateway};
 use crate::{
     auth::Grants,
-    broker::{Link, Sending, Verdict},
+    broker::{Link, Sending, UNSENT_WAIT, Verdict},
     config::Settings,
     model::{Failure, Result},
     pb::{Guarantee, PublishRequest, PublishResponse},
     telemetry::METRICS,
 };
 
+/// How long a message with a failover waits for a broker that is not connected.
+const FAILOVER_WAIT: Duration = Duration::from_secs(1);
 /// A lane needs this long to notice that an unsent publish has run out of time.
 const LANE_NOTICE: Duration = Duration::from_millis(70);
 
@@ -42,6 +44,7 @@ struct Session {
     link: Option<Arc<Link>>,
     /// Once one wait for room has failed, the rest of the request does not wait again.
     out_of_patience: bool,
+    outage_wait_ends: Option<Instant>,
 }
 
 /// A publish that has taken its place in the order.
@@ -102,6 +105,7 @@ impl Session {
             pushes_back,
             link: None,
             out_of_patience: false,
+            outage_wait_ends: None,
         })
     }
 
@@ -149,12 +153,14 @@ impl Session {
             Guarantee::Confirmed | Guarantee::Unspecified => {
                 let link = self.link(&publication)?;
                 let permits = self.admit(&publication, Some(&link), publisher.as_deref()).await?;
+                let hurried = publication.failover.is_some().then(|| self.failover_time(&link));
                 let target = target::Target::new(link, publication, publisher, permits);
                 let sending = Sending {
                     deadline: self.call.answer_by.map(|by| by - LANE_NOTICE),
                     fence: None,
                 };
-                let started = target.start(&self.gateway, &sending).await;
+                let first = Sending { deadline: hurried.or(sending.deadline), fence: None };
+                let started = target.start(&self.gateway, &first).await;
                 if !target.has_follow_up() {
                     return Ok(Pending::Confirm(started?, message_id));
                 }
@@ -164,6 +170,18 @@ impl Session {
                     Ok(PublishResponse { failed_over, ..published(message_id) })
                 }))
             }
+        }
+    }
+
+    /// When a message that is still unsent stops waiting, so that its failover has time left.
+    fn failover_time(&mut self, link: &Link) -> Instant {
+        let now = Instant::now();
+        let halfway = now + (self.call.deadline(2 * UNSENT_WAIT) - now) / 2;
+        // In an outage the messages of one request share a single wait.
+        if link.state().connected() {
+            halfway
+        } else {
+            *self.outage_wait_ends.get_or_insert(halfway.min(now + FAILOVER_WAIT))
         }
     }
 

@@ -258,6 +258,10 @@ impl Topology {
         }))
     }
 
+    pub fn has_exchange(&self) -> bool {
+        self.exchange.is_some()
+    }
+
     /// What exists already is used as it is.
     pub async fn declare(&self, link: &Arc<Link>) -> Result<()> {
         if let Some(exchange) = &self.exchange {

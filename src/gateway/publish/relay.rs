@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use bytes::Bytes;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use prost::Message;
@@ -31,7 +32,9 @@ const WINDOW_BYTES: usize = 4 << 20;
 const BUFFERED_BATCH: usize = 128;
 const PAUSE: Duration = Duration::from_millis(250);
 
-type Buffered = (Publication, (OwnedSemaphorePermit, Counted));
+type BufferRoom = ([OwnedSemaphorePermit; 2], Counted);
+/// An encoded publication.
+type Buffered = (Bytes, BufferRoom);
 
 pub struct Relays {
     pub(super) buffer: Arc<Semaphore>,
@@ -79,7 +82,7 @@ struct Batch {
     refused: Vec<(Publication, Failure)>,
     /// The outbox's chunk, if that is where they are.
     chunk: Option<(Arc<Outbox>, u64)>,
-    buffer_room: Vec<(OwnedSemaphorePermit, Counted)>,
+    buffer_room: Vec<BufferRoom>,
 }
 
 impl Backlog {
@@ -89,7 +92,10 @@ impl Backlog {
             Self::Buffered(queue) => {
                 let mut taken = Vec::new();
                 queue.recv_many(&mut taken, BUFFERED_BATCH).await;
-                let (unconfirmed, buffer_room) = taken.into_iter().unzip();
+                let decoded = |(encoded, room)| {
+                    (Publication::decode(encoded).expect("this process encoded it"), room)
+                };
+                let (unconfirmed, buffer_room) = taken.into_iter().map(decoded).unzip();
                 Batch { unconfirmed, buffer_room, ..Batch::default() }
             }
             Self::Stored { outbox, grown, last_id } => loop {
@@ -135,11 +141,12 @@ impl Gateway {
 
     pub(super) fn relay_buffered(
         self: &Arc<Self>,
-        publication: Publication,
-        room: OwnedSemaphorePermit,
+        route: Route,
+        publication: Bytes,
+        room: [OwnedSemaphorePermit; 2],
     ) {
         let mut routes = self.relays.buffered.lock();
-        let queue = routes.entry(Route::of(&publication)).or_insert_with_key(|route| {
+        let queue = routes.entry(route).or_insert_with_key(|route| {
             let (queue, backlog) = mpsc::unbounded_channel();
             tokio::spawn(self.clone().relay(route.clone(), Backlog::Buffered(backlog)));
             queue
@@ -252,7 +259,14 @@ impl Gateway {
                 }),
             }
         }
-        batch.refused.extend(join_all(refused).await.into_iter().flatten());
+        for (publication, failure) in join_all(refused).await.into_iter().flatten() {
+            // Its failover's broker is away. A stored message is safe parked; a buffered one is not.
+            if failure.is_transient() && batch.chunk.is_none() {
+                batch.unconfirmed.push(publication);
+            } else {
+                batch.refused.push((publication, failure));
+            }
+        }
     }
 
     fn finish_batch(&self, route: &Route, batch: Batch) {

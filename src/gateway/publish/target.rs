@@ -8,9 +8,9 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 
 use super::{Publisher, admission::Permits};
 use crate::{
-    broker::{Link, Message, Outgoing, Sending, Verdict},
+    broker::{Fence, Link, Message, Outgoing, Sending, Verdict},
     gateway::Gateway,
-    model::{Failure, Result, names},
+    model::{Failure, Result, names, time},
     pb::{Reason, internal::Publication},
 };
 
@@ -77,13 +77,12 @@ impl Target {
                     .await
                     .map_err(|failure| failure.during("declaring the publisher's topology"))?;
             }
-            let outgoing =
-                match self.not_before.filter(|time| !crate::model::time::until(*time).is_zero()) {
-                    Some(not_before) => Arc::new(
-                        gateway.delayed(link, &self.outgoing.message, not_before).await?.into(),
-                    ),
-                    None => self.outgoing.clone(),
-                };
+            let outgoing = match self.not_before.filter(|time| !time::until(*time).is_zero()) {
+                Some(not_before) => Arc::new(
+                    gateway.delayed(link, &self.outgoing.message, not_before).await?.into(),
+                ),
+                None => self.outgoing.clone(),
+            };
             Ok(link.publish(outgoing, sending.clone()))
         });
         match sending.deadline {
@@ -103,22 +102,27 @@ impl Target {
     ) -> Result<()> {
         let outcome = started?.await;
         let Err(failure) = &outcome else { return outcome };
-        let gone = match (
-            failure.reason,
-            self.publisher.as_ref().and_then(|publisher| publisher.topology.as_ref()),
-        ) {
-            (Reason::NotFound | Reason::Unroutable, _) if self.not_before.is_some() => {
-                gateway.delays.forget(&self.link);
-                true
-            }
-            (Reason::NotFound, Some(topology)) => {
-                topology.declared.forget();
-                true
-            }
-            (Reason::Unroutable, Some(topology)) => !topology.declared.is_current(&self.link),
-            _ => false,
-        };
-        if gone { self.start(gateway, sending).await?.await } else { outcome }
+        let topology = self.publisher.as_ref().and_then(|publisher| publisher.topology.as_ref());
+        let missing = matches!(failure.reason, Reason::NotFound | Reason::Unroutable);
+        let undeclared = topology.filter(|topology| {
+            (missing && !topology.declared.is_current(&self.link))
+                || (failure.reason == Reason::NotFound && topology.has_exchange())
+        });
+        let no_delay_queue =
+            missing && self.not_before.is_some_and(|time| !time::until(time).is_zero());
+        if undeclared.is_none() && !no_delay_queue {
+            return outcome;
+        }
+        // Before anything is declared again, or later messages would overtake this one.
+        sending.fence.iter().for_each(Fence::raise);
+        undeclared.iter().for_each(|topology| topology.declared.forget());
+        if no_delay_queue {
+            gateway.delays.forget(&self.link);
+        }
+        match sending.fence {
+            Some(_) => Err(Failure::unavailable(&failure.message)),
+            None => self.start(gateway, sending).await?.await,
+        }
     }
 
     /// Sees a CONFIRMED publish to its end. Returns whether a failover took it.
@@ -149,9 +153,7 @@ impl Target {
                 sleep_until(again_at).await;
                 match self.finish(gateway, self.start(gateway, sending).await, sending).await {
                     Ok(()) => return Ok(false),
-                    // Once it may have arrived, no later failure can say that it did not.
-                    Err(_) if failure.reason == Reason::OutcomeUnknown => {}
-                    Err(latest) => failure = latest,
+                    Err(latest) => failure = failure.followed_by(latest),
                 }
             }
             self.fail_over(gateway, failure, sending).await.map(|()| true)
@@ -176,7 +178,10 @@ impl Target {
         };
         match outcome.await {
             Ok(_) => Ok(()),
-            Err(second) => Err(second.during(format_args!("{failure}; then its failover"))),
+            Err(second) => {
+                let message = format!("{failure}; then its failover: {second}");
+                Err(Failure::new(failure.followed_by(second).reason, message))
+            }
         }
     }
 }

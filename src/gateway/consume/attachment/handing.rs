@@ -56,6 +56,7 @@ impl Attachment<'_> {
             }
             if bytes + size > self.bytes_left && (bytes > 0 || self.bytes_left < limit) {
                 if options.single_response {
+                    self.bytes_left = 0;
                     plan.consumer.draining.cancel();
                 }
                 break;

@@ -126,21 +126,35 @@ impl<'a> Attachment<'a> {
         let (plan, handle) = (self.source.plan.clone(), self.source.handle.clone());
         let mut draining = std::pin::pin!(handle.draining.cancelled());
         let mut room = std::pin::pin!(plan.consumer.output.room());
-        let mut wants_room = false;
+        let (mut wants_room, mut round_trip_ended) = (false, false);
         loop {
+            // A Pull takes what was already on its way, because a requeue counts as a delivery.
+            let may_hand = if plan.options.single_response {
+                self.bytes_left > 0
+            } else {
+                self.flow == Flow::Open
+            };
+            let could_hand = may_hand
+                && self.table.waiting() > 0
+                && self.table.handed() < plan.options.prefetch.into();
+            let is_quiet = self.flow == Flow::Cancelled && !could_hand;
+            if is_quiet {
+                self.return_waiting();
+            }
             self.send_frames();
-            if self.flow == Flow::Cancelled
-                && !self.confirming.iter().chain(&self.waiting).any(Waiter::is_delivery)
-            {
+            if is_quiet && !self.confirming.iter().chain(&self.waiting).any(Waiter::is_delivery) {
                 self.source.fall_quiet();
                 if self.table.handed() == 0 && self.round_trip.is_none() {
                     return Ok(Detached::Finished(Ok(())));
                 }
             }
+            // While the broker is busy with earlier acks, deliveries gather. Under load that makes
+            // for few, large responses and ack calls; with no load there is nothing to wait for.
+            let gathering = !std::mem::take(&mut round_trip_ended)
+                && self.round_trip.is_some()
+                && self.table.waiting() < usize::from(plan.options.prefetch) / 4;
             // A place in line for room is kept across turns, or a busy source would starve.
-            let could_hand = self.flow == Flow::Open
-                && self.table.has_waiting()
-                && self.table.handed() < plan.options.prefetch.into();
+            let could_hand = could_hand && (wants_room || !gathering);
             if wants_room && !could_hand {
                 room.set(plan.consumer.output.room());
             }
@@ -148,44 +162,46 @@ impl<'a> Attachment<'a> {
             let expiry = self.deadlines.first().map(|(deadline, _)| sleep_until(*deadline));
 
             tokio::select! {
-                biased;
-                outcome = &mut ended => return Ok(Detached::Finished(outcome)),
-                () = &mut draining, if self.flow == Flow::Open => {
-                    self.subscription.cancel();
-                    self.flow = Flow::Cancelling;
-                }
-                Some(outcome) = OptionFuture::from(self.round_trip.as_mut()) => {
-                    self.round_trip = None;
-                    // A broker that has cancelled the consumer ignores its acks, and says so first.
-                    while let Some(arrival) = tokio::task::unconstrained(self.subscription.next()).now_or_never() {
-                        self.arrive(arrival).await?;
-                    }
-                    outcome.map_err(|cause| self.explain(cause))?;
-                    self.answer_confirmed();
-                }
-                Some(retried) = self.retries.next() => self.finish_retries(retried),
-                Some(command) = commands.recv() => {
-                    self.obey(command);
-                    while let Ok(command) = commands.try_recv() {
-                        self.obey(command);
-                    }
-                }
-                Some(()) = OptionFuture::from(expiry) => self.expire(),
-                taken = &mut room, if wants_room => {
-                    room.set(plan.consumer.output.room());
-                    if let Err(failure) = self.hand_over(taken) {
-                        return Ok(Detached::Finished(Err(failure)));
-                    }
-                }
-                arrival = self.subscription.next() => {
-                    self.arrive(arrival).await?;
-                    for _ in 0..BURST {
-                        let Some(arrival) = self.subscription.next().now_or_never() else { break };
-                        self.arrive(arrival).await?;
-                    }
-                    tokio::task::coop::consume_budget().await;
-                }
-            }
+                            biased;
+                            outcome = &mut ended => return Ok(Detached::Finished(outcome)),
+                            () = &mut draining, if self.flow == Flow::Open => {
+                                self.subscription.cancel();
+                                self.flow = Flow::Cancelling;
+                            }
+                            Some(outcome) = OptionFuture::from(self.round_trip.as_mut()) => {
+                                self.round_trip = None;
+                                // A broker that has cancelled the consumer ignores its acks, and says so first.
+                                while let Some(arrival) = tokio::task::unconstrained(self.subscription.next()).now_or_never() {
+                                    self.arrive(arrival).await?;
+                                }
+                                outcome.map_err(|cause| self.explain(cause))?;
+                                self.answer_confirmed();
+            round_trip_ended = true;
+                            }
+                            Some(retried) = self.retries.next() => self.finish_retries(retried),
+                            Some(command) = commands.recv() => {
+                                self.obey(command);
+                                while let Ok(command) = commands.try_recv() {
+                                    self.obey(command);
+                                }
+                            }
+                            Some(()) = OptionFuture::from(expiry) => self.expire(),
+                            taken = &mut room, if wants_room => {
+            wants_room = false;
+                                room.set(plan.consumer.output.room());
+                                if let Err(failure) = self.hand_over(taken) {
+                                    return Ok(Detached::Finished(Err(failure)));
+                                }
+                            }
+                            arrival = self.subscription.next() => {
+                                self.arrive(arrival).await?;
+                                for _ in 0..BURST {
+                                    let Some(arrival) = self.subscription.next().now_or_never() else { break };
+                                    self.arrive(arrival).await?;
+                                }
+                                tokio::task::coop::consume_budget().await;
+                            }
+                        }
         }
     }
 
@@ -196,12 +212,6 @@ impl<'a> Attachment<'a> {
             Arrival::Lost(cause) => Err(self.explain(cause)),
             Arrival::Cancelled if self.flow == Flow::Cancelling => {
                 self.flow = Flow::Cancelled;
-                // A stream takes nothing back, and loses nothing by an ack.
-                let ending =
-                    if self.source.is_stream == Some(true) { Ending::Acked } else { Ending::Lost };
-                while let Some((tag, _)) = self.table.next_waiting() {
-                    self.table.settle(tag, ending);
-                }
                 Ok(())
             }
             Arrival::Cancelled => {
@@ -221,6 +231,14 @@ impl<'a> Attachment<'a> {
                     ),
                 })
             }
+        }
+    }
+
+    fn return_waiting(&mut self) {
+        // A stream takes nothing back, and loses nothing by an ack.
+        let ending = if self.source.is_stream == Some(true) { Ending::Acked } else { Ending::Lost };
+        while let Some((tag, _)) = self.table.next_waiting() {
+            self.table.settle(tag, ending);
         }
     }
 

@@ -168,8 +168,12 @@ impl Attachment<'_> {
 
     /// Sends what has been settled, and starts a round trip that all who wait can share.
     pub(super) fn send_frames(&mut self) {
+        // Nobody could be answered any sooner, and what waits goes as fewer frames.
+        if self.round_trip.is_some() {
+            return;
+        }
         self.table.take_frames().into_iter().for_each(|frame| self.subscription.settle(frame));
-        if self.round_trip.is_none() && !self.waiting.is_empty() {
+        if !self.waiting.is_empty() {
             self.confirming.append(&mut self.waiting);
             self.round_trip = Some(self.subscription.round_trip());
         }

@@ -1,23 +1,18 @@
-//! The calls that consume.
+//! Pull: a consumer that delivers once, and lives on until that is settled.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use futures_util::{Stream, StreamExt, stream::FuturesOrdered};
+use futures_util::StreamExt;
 use tokio::time::{Instant, timeout_at};
 
-use super::{consumer::Consumer, control::listed, output::Responses, settle::Settle};
+use super::{consumer::Consumer, output::Responses};
 use crate::{
     auth::{Access, Verb},
     gateway::{Call, Gateway, Place},
     model::{Failure, Quoted, Result, names, time},
-    pb::{
-        self, NoticeKind, Reason, consume_request, consume_stream_request::Command,
-        internal::forwarded_call::Call as Request,
-    },
+    pb::{self, NoticeKind, Reason, consume_request, internal::forwarded_call::Call as Request},
 };
 
-/// A stream's commands are not read while this many await the broker or the client.
-const UNANSWERED_COMMANDS: usize = 4096;
 const MAX_PULL_WAIT: Duration = Duration::from_secs(3600);
 const DEFAULT_PULL_DEADLINE: Duration = Duration::from_secs(30);
 /// How long the next of the messages that the broker called ready may take to arrive.
@@ -25,43 +20,16 @@ const READY_WAIT: Duration = Duration::from_millis(500);
 /// Asking whether a queue is a stream leaves a line in the broker's log, so the answer is kept.
 const QUEUE_TYPE_MEMORY: Duration = Duration::from_secs(600);
 
+/// What earlier Pulls learnt about a queue.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Memory {
+    found_not_a_stream: Option<Instant>,
+    /// About how many fit in a response. What is fetched beyond that has to be requeued, and
+    /// counts against the queue's delivery limit.
+    fitting: Option<u32>,
+}
+
 impl Gateway {
-    pub async fn consume(
-        self: &Arc<Self>,
-        call: &Call,
-        request: pb::ConsumeRequest,
-    ) -> Result<Responses> {
-        self.open_consumer(call, request, false).await.map(|(_, responses)| responses)
-    }
-
-    /// `commands` ends where the client half-closes, which drains the stream.
-    pub async fn consume_stream(
-        self: &Arc<Self>,
-        call: &Call,
-        commands: impl Stream<Item = Result<pb::ConsumeStreamRequest>> + Send + 'static,
-    ) -> Result<Responses> {
-        call.caller.grants()?;
-        let mut commands = Box::pin(commands);
-        let first = self
-            .draining
-            .run_until_cancelled(commands.next())
-            .await
-            .ok_or_else(Failure::shutting_down)?;
-        let Some(Command::Start(request)) = first.transpose()?.and_then(|first| first.command)
-        else {
-            return Err(Failure::invalid("the first command must be start"));
-        };
-        let (consumer, responses) = self.open_consumer(call, request, false).await?;
-        tokio::spawn(async move {
-            if let Some(Err(failure)) =
-                consumer.stopped.run_until_cancelled(consumer.obey(commands)).await
-            {
-                consumer.fail(failure);
-            }
-        });
-        Ok(responses)
-    }
-
     pub async fn pull(
         self: &Arc<Self>,
         call: &Call,
@@ -78,7 +46,10 @@ impl Gateway {
                 request.max_messages
             )));
         }
-        let (most, queue) = (request.max_messages.max(1), request.queue.clone());
+        let queue = request.queue.clone();
+        let key = [place.link.name.clone(), place.link.vhost.clone(), queue.clone()];
+        let mut memory = self.consumers.pulled.lock().get(&key).copied().unwrap_or_default();
+        let most = request.max_messages.clamp(1, memory.fitting.unwrap_or(u32::MAX));
         let default_deadline =
             time::to_proto(DEFAULT_PULL_DEADLINE.min(place.profile.settings.consumer_timeout));
         let options = pb::ConsumeOptions {
@@ -108,9 +79,16 @@ impl Gateway {
         let (consumer, mut responses) = self.open_consumer(call, consume, true).await?;
         let first_by = call.deadline(if ready > 0 { wait.max(READY_WAIT) } else { wait });
         let mut deliveries = gather(&consumer, &mut responses, ready, first_by).await?;
+        memory.fitting = match deliveries.len() {
+            0 => memory.fitting,
+            count if count < ready => Some(count as u32),
+            _ => memory.fitting.map(|fitting| fitting.max(2 * most)),
+        };
         if deliveries.is_empty() {
-            self.refuse_stream(&place, queue).await?;
-        } else if request.auto_ack {
+            memory.refuse_stream(&place, &queue).await?;
+        }
+        self.consumers.pulled.lock().insert(key, memory, 4096);
+        if request.auto_ack && !deliveries.is_empty() {
             self.acknowledge_pulled(call, &mut deliveries).await?;
         } else {
             // The consumer lives on until its deliveries are settled or their deadline passes.
@@ -143,23 +121,20 @@ impl Gateway {
         .await
         .map(drop)
     }
+}
 
+impl Memory {
     /// A stream would give every Pull nothing, since each starts at its end.
-    async fn refuse_stream(&self, place: &Place, queue: String) -> Result<()> {
-        let (known, key) = (
-            &self.consumers.not_streams,
-            [place.link.name.clone(), place.link.vhost.clone(), queue],
-        );
-        if known.lock().get(&key).is_some_and(|asked_at| asked_at.elapsed() < QUEUE_TYPE_MEMORY) {
-            return Ok(());
+    async fn refuse_stream(&mut self, place: &Place, queue: &str) -> Result<()> {
+        if self.found_not_a_stream.is_none_or(|at| at.elapsed() > QUEUE_TYPE_MEMORY) {
+            if place.link.is_stream(queue).await == Ok(true) {
+                return Err(Failure::unsupported(format!(
+                    "queue {} is a stream; use Consume with an offset",
+                    Quoted(queue)
+                )));
+            }
+            self.found_not_a_stream = Some(Instant::now());
         }
-        if place.link.is_stream(&key[2]).await == Ok(true) {
-            return Err(Failure::unsupported(format!(
-                "queue {} is a stream; use Consume with an offset",
-                Quoted(&key[2])
-            )));
-        }
-        known.lock().insert(key, Instant::now(), 4096);
         Ok(())
     }
 }
@@ -199,48 +174,5 @@ async fn gather(
                 }
             }
         }
-    }
-}
-
-impl Consumer {
-    /// Settles as the commands come, without waiting for one before taking the next.
-    async fn obey(
-        &self,
-        commands: impl Stream<Item = Result<pb::ConsumeStreamRequest>>,
-    ) -> Result<()> {
-        let (mut commands, mut unanswered, mut open) =
-            (pin!(commands), FuturesOrdered::new(), true);
-        let call = Call { answer_by: None, ..self.call.clone() };
-        while open || !unanswered.is_empty() {
-            tokio::select! {
-                biased;
-                Some((failures, _answering)) = unanswered.next() => {
-                    let failures = listed(failures);
-                    if !failures.is_empty() {
-                        self.output.send(pb::ConsumeStreamResponse { failures, ..Default::default() }, self.output.room().await);
-                    }
-                }
-                next = commands.next(), if open && unanswered.len() < UNANSWERED_COMMANDS => {
-                    open = next.is_some();
-                    let mut request = match next.transpose()?.map(|next| next.command) {
-                        Some(Some(Command::Ack(ack))) => Request::Ack(ack),
-                        Some(Some(Command::Nack(nack))) => Request::Nack(nack),
-                        Some(Some(Command::Extend(extend))) => Request::Extend(extend),
-                        Some(Some(Command::Start(_)) | None) => return Err(Failure::invalid("after start, each command must be ack, nack, extend or drain")),
-                        Some(Some(Command::Drain(_))) | None => {
-                            self.draining.cancel();
-                            continue;
-                        }
-                    };
-                    if let Some(settle) = Settle::of(&mut request)? {
-                        // The stream does not end before this command's failures are in it.
-                        let answering = self.attached.token();
-                        let settled = self.gateway.settle(&call, settle, true);
-                        unanswered.push_back(async move { (settled.await, answering) });
-                    }
-                }
-            }
-        }
-        Ok(())
     }
 }
