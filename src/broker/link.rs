@@ -162,7 +162,9 @@ impl Link {
             match self.pools[Role::Publish as usize].seat(self, Role::Publish).await {
                 Ok(seat) => {
                     seat.connection.ended.cancelled().await;
-                    tracing::warn!(broker = self.name, "lost the connection to the broker");
+                    if !self.closed.load(Ordering::Relaxed) {
+                        tracing::warn!(broker = self.name, "lost the connection to the broker");
+                    }
                 }
                 Err(_) => self.pause().await,
             }
@@ -241,7 +243,7 @@ impl Link {
         let mut dialling = self.dialling.lock();
         match outcome {
             Ok((at, connection)) => {
-                if failures > 0 || role == Role::Publish {
+                if !self.state().connected() && (failures > 0 || role == Role::Publish) {
                     tracing::info!(broker = self.name, address = %connection.endpoint, "connected to the broker");
                 }
                 *dialling = Dialling {

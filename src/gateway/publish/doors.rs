@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// A stream is not read while this many of its results await their confirms or their reader.
-const UNREAD_RESULTS: usize = 16_384;
+const UNREAD_RESULTS: usize = 8192;
 const DEFAULT_REPLY_WAIT: Duration = Duration::from_secs(30);
 
 impl Session {

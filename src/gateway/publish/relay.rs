@@ -2,12 +2,16 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
+    pin::pin,
     sync::Arc,
     time::Duration,
 };
 
 use bytes::Bytes;
-use futures_util::future::join_all;
+use futures_util::{
+    FutureExt,
+    future::{join_all, select},
+};
 use parking_lot::Mutex;
 use prost::Message;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc};
@@ -132,7 +136,15 @@ impl Gateway {
                     self.clone(),
                     Backlog::Stored { outbox: outbox.clone(), grown: grown.clone(), last_id: 0 },
                 );
-                tokio::spawn(gateway.relay(route, backlog));
+                tokio::spawn(async move {
+                    // The outbox keeps its messages, so a shutdown waits only for confirms that are near.
+                    let too_late = gateway
+                        .stopping
+                        .clone()
+                        .cancelled_owned()
+                        .then(|()| tokio::time::sleep(4 * PAUSE));
+                    select(pin!(gateway.relay(route, backlog)), pin!(too_late)).await;
+                });
                 grown
             });
             grown.notify_one();
@@ -158,7 +170,7 @@ impl Gateway {
     async fn relay(self: Arc<Self>, route: Route, mut backlog: Backlog) {
         let (mut again, window) =
             (VecDeque::<Batch>::new(), Arc::new(Semaphore::new(WINDOW_BYTES)));
-        // The outbox keeps its messages through a shutdown, so its relay just stops.
+        // Buffered messages are flushed at shutdown; stored ones wait for the next start.
         let stop = if matches!(backlog, Backlog::Stored { .. }) {
             self.stopping.clone()
         } else {

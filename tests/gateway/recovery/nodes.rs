@@ -24,7 +24,7 @@ async fn start_load(gateway: &Gateway) -> Traffic {
     traffic
 }
 
-async fn assert_recovered(mut traffic: Traffic) {
+async fn assert_recovered(traffic: &mut Traffic) {
     traffic.reconcile().await;
     assert!(traffic.ledger.saw(Incident::Interrupted));
     assert!(!traffic.ledger.saw(Incident::StreamEnded), "streams resume by themselves");
@@ -35,7 +35,7 @@ async fn five_broker_kills_lose_no_message_and_no_stream() {
     let mut node = Node::start("").await;
     let vhost = node.vhost().await;
     let gateway = Gateway::on(&vhost.url()).start().await;
-    let traffic = start_load(&gateway).await;
+    let mut traffic = start_load(&gateway).await;
 
     for _ in 0..5 {
         node.kill();
@@ -44,7 +44,7 @@ async fn five_broker_kills_lose_no_message_and_no_stream() {
         within(secs(3) + SLACK, "work to resume", traffic.progress()).await;
     }
 
-    assert_recovered(traffic).await;
+    assert_recovered(&mut traffic).await;
     vhost.amqp().await.wait_for_consumers("jobs", STREAMS).await;
 }
 
@@ -57,7 +57,7 @@ async fn work_moves_to_another_node_of_the_cluster() {
         [&never_booted].into_iter().chain(&nodes).map(|node| vhost.url_via(node.port)).collect();
     let gateway =
         Gateway::on(&urls[0]).settings(&format!("brokers.default.urls = {urls:?}")).start().await;
-    let traffic = start_load(&gateway).await;
+    let mut traffic = start_load(&gateway).await;
 
     let mut in_use = None;
     eventually("the consumers' node to be listed", async || {
@@ -71,16 +71,12 @@ async fn work_moves_to_another_node_of_the_cluster() {
     nodes[in_use].kill();
 
     within(secs(5) + SLACK, "work to resume", traffic.progress()).await;
-    assert_recovered(traffic).await;
+    assert_recovered(&mut traffic).await;
     // A quorum queue goes on counting the consumers of a node that is down, so ask the others.
     eventually("every stream to have one consumer", async || {
-        let channels = nodes[(in_use + 1) % 3].get("channels").await;
-        let living = channels
-            .as_array()
-            .unwrap()
-            .iter()
-            .filter(|channel| channel["node"] != nodes[in_use].name);
-        living.filter(|channel| channel["consumer_count"] == 1).count() == STREAMS
+        let counts = nodes[(in_use + 1) % 3].ctl(&["list_channels", "consumer_count"]).await;
+        // One of them is the gateway's reply address.
+        counts.lines().filter(|count| *count == "1").count() == STREAMS + 1
     })
     .await;
 }
