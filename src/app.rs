@@ -103,6 +103,8 @@ pub fn check(settings: &Settings) -> Result<(), ConfigError> {
 pub fn serve(settings: Settings) -> Result<(), ServeError> {
     let reloadable = Reloadable::new(&settings)?;
     telemetry::start_logs(&settings.schema.log);
+    // The usual soft limit of 1024 is below limits.connections, and the broker needs sockets too.
+    let _ = rlimit::increase_nofile_limit(u64::MAX);
     // Each broker connection has a thread of its own besides, and idle workers cost wake-ups.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let threads = settings.schema.server.threads.unwrap_or(cores.div_ceil(2));

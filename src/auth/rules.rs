@@ -1,6 +1,12 @@
 //! What each identity may do. Whatever no rule allows is denied.
 
-use std::{fmt, sync::Arc};
+use std::{
+    fmt,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+};
 
 use super::Identity;
 use crate::{
@@ -148,6 +154,7 @@ impl Rules {
         Grants {
             owner: identity.owner().clone(),
             rules: self.0.iter().filter(applies).cloned().collect(),
+            last_used: AtomicUsize::new(0),
         }
     }
 }
@@ -156,11 +163,19 @@ impl Rules {
 pub struct Grants {
     owner: Arc<str>,
     rules: Vec<Arc<Rule>>,
+    /// Tried first, since a caller mostly does again what it did last.
+    last_used: AtomicUsize,
 }
 
 impl Grants {
     fn demand(&self, what: impl fmt::Display, allowed: impl Fn(&Rule) -> bool) -> Result<()> {
-        if self.rules.iter().any(|rule| allowed(rule)) {
+        let start = self.last_used.load(Ordering::Relaxed);
+        if let Some(at) =
+            (start..self.rules.len()).chain(0..start).find(|at| allowed(&self.rules[*at]))
+        {
+            if at != start {
+                self.last_used.store(at, Ordering::Relaxed);
+            }
             return Ok(());
         }
         METRICS.denials.inc();

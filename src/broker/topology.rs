@@ -24,23 +24,31 @@ use super::{
 use crate::{
     model::{
         Failure, Quoted, Result, fields,
-        topology::{Binding, DELIVERY_LIMIT, Exchange, NO_DELIVERY_LIMIT, Queue},
+        topology::{Binding, DELIVERY_LIMIT, Exchange, NO_DELIVERY_LIMIT, QUEUE_TYPE, Queue},
     },
     pb::{QueueStats, Reason, binding::Destination},
 };
 
 pub const STREAM_OFFSET: &str = "x-stream-offset";
 const CONNECTIONS: usize = 8;
+/// Each refusal leaves a line in the broker's log, so it is not asked for at every declaration.
+const DEFAULT_TYPE_MEMORY: Duration = Duration::from_secs(60);
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub(super) struct TopologyChannels {
     turns: Arc<Semaphore>,
     idle: Mutex<Vec<Lease>>,
+    /// When a queue of no stated type last refused a delivery limit.
+    defaults_to_classic: Mutex<Option<Instant>>,
 }
 
 impl Default for TopologyChannels {
     fn default() -> Self {
-        Self { turns: Arc::new(Semaphore::new(CONNECTIONS)), idle: Mutex::default() }
+        Self {
+            turns: Arc::new(Semaphore::new(CONNECTIONS)),
+            idle: Mutex::default(),
+            defaults_to_classic: Mutex::default(),
+        }
     }
 }
 
@@ -117,11 +125,22 @@ impl Link {
                 found => return found,
             }
         }
-        let mut outcome = self.declare_queue_as(queue, queue.lift_delivery_limit).await;
+        let untyped = !queue.arguments.contains_key(QUEUE_TYPE);
+        let known_classic = self
+            .topology
+            .defaults_to_classic
+            .lock()
+            .is_some_and(|at| at.elapsed() < DEFAULT_TYPE_MEMORY);
+        let lift = queue.lift_delivery_limit && !(untyped && known_classic);
+        let mut outcome = self.declare_queue_as(queue, lift).await;
         // Either it exists without the limit, or the virtual host's default type has no such thing.
-        if queue.lift_delivery_limit
-            && outcome.as_ref().is_err_and(|failure| failure.message.contains(DELIVERY_LIMIT))
+        if let Err(failure) = &outcome
+            && lift
+            && failure.message.contains(DELIVERY_LIMIT)
         {
+            if untyped && failure.reason == Reason::InvalidRequest {
+                *self.topology.defaults_to_classic.lock() = Some(Instant::now());
+            }
             outcome = self.declare_queue_as(queue, false).await;
         }
         match outcome {

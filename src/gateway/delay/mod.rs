@@ -1,7 +1,7 @@
 //! Delays without plugins: a cascade of queues in the broker, one for each bit of the delay.
 //!
 //! Messages expire only at the head of a queue, so each level has one fixed time to live. A
-//! message's routing key spells its delay in binary. Each level's exchange sends it to that level's
+//! message's routing key spells its delay, lowest bit first. Each level's exchange sends it to that level's
 //! queue for a one, or on down for a zero, and an expired message goes down too. Below the last
 //! level is the due queue, from which any replica's [`mover`] takes it.
 
@@ -102,8 +102,7 @@ impl Gateway {
 
         // Inside the parcel, nothing of the message's own can steer or shorten its way.
         let units = units_until(not_before);
-        let bits: Vec<_> = (0..LEVELS)
-            .rev()
+        let bits: Vec<_> = (0..=units.ilog2())
             .map(|level| if units >> level & 1 == 1 { "1" } else { "0" })
             .collect();
         let parcel =
@@ -147,7 +146,7 @@ async fn declare_level(link: &Arc<Link>, level: usize) -> Result<()> {
     link.declare_exchange(&Exchange::durable(&name, "topic"), false).await?;
     link.declare_queue(&Queue::quorum(&name, arguments), false).await?;
     for (bit, destination) in [(0, below), (1, Destination::Queue(name.clone()))] {
-        let routing_key = format!("{}{bit}{}", "*.".repeat(LEVELS - 1 - level), ".*".repeat(level));
+        let routing_key = format!("{}{bit}.#", "*.".repeat(level));
         link.set_binding(
             Binding { exchange: name.clone(), destination, routing_key, arguments: Fields::new() },
             true,
