@@ -24,6 +24,7 @@ class Worker:
     queue: str
     left: float
     quiet: bool
+    consumer_id: str = ""
     stopping: threading.Event = field(default_factory=threading.Event)
 
     def work(self, delivery: pb.Delivery) -> None:
@@ -56,12 +57,12 @@ class Worker:
         if failed:
             self.client.Nack(pb.NackRequest(ack_ids=failed, action=pb.NACK_ACTION_RETRY), timeout=10)
 
-    def drain_when_stopping(self, consumer_id: str, stream: grpc.RpcContext) -> None:
+    def drain_when_stopping(self, stream: grpc.RpcContext) -> None:
         """Asks the gateway to end the stream once what it has sent is settled."""
         while stream.is_active():
             if self.stopping.wait(timeout=1):
                 try:
-                    self.client.Drain(pb.DrainRequest(consumer_id=consumer_id), timeout=10)
+                    self.client.Drain(pb.DrainRequest(consumer_id=self.consumer_id), timeout=10)
                 except grpc.RpcError:
                     stream.cancel()
                 return
@@ -71,11 +72,12 @@ class Worker:
         stream = self.client.Consume(pb.ConsumeRequest(queue=self.queue, options=pb.ConsumeOptions(prefetch=256)))
         try:
             for response in stream:
+                if response.HasField("notice"):
+                    # It can change after a broker outage.
+                    self.consumer_id = response.notice.consumer_id
                 if response.notice.kind == pb.NOTICE_KIND_READY:
                     print("consuming", self.queue, file=sys.stderr)
-                    threading.Thread(
-                        target=self.drain_when_stopping, args=(response.notice.consumer_id, stream)
-                    ).start()
+                    threading.Thread(target=self.drain_when_stopping, args=(stream,)).start()
                 self.handle(response.deliveries)
         finally:
             stream.cancel()

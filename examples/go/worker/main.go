@@ -12,6 +12,7 @@ import (
 	"os"
 	"os/signal"
 	"strconv"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -103,10 +104,16 @@ func (w *worker) consume(stopping context.Context) error {
 		return err
 	}
 	log.Print("consuming ", w.queue)
-	forget := context.AfterFunc(stopping, func() { w.drain(ready.GetNotice().GetConsumerId(), abandon) })
+	// The consumer id can change after a broker outage, so the latest notice has the one to use.
+	var latest atomic.Pointer[pb.Notice]
+	latest.Store(ready.GetNotice())
+	forget := context.AfterFunc(stopping, func() { w.drain(latest.Load().GetConsumerId(), abandon) })
 	defer forget()
 
 	for response := ready; err == nil; response, err = stream.Recv() {
+		if notice := response.GetNotice(); notice != nil {
+			latest.Store(notice)
+		}
 		if err := w.handle(response.GetDeliveries()); err != nil {
 			return err
 		}

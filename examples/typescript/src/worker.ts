@@ -49,13 +49,16 @@ async function handle(deliveries: Delivery[]) {
 async function consume() {
   const call = new AbortController();
   const request = { source: { case: "queue", value: queue }, options: { prefetch: 256 } } as const;
+  let consumerId = "";
   try {
     for await (const { notice, deliveries } of client.consume(request, { signal: call.signal })) {
+      // It can change after a broker outage.
+      if (notice) consumerId = notice.consumerId;
       if (notice?.kind === NoticeKind.READY) {
         if (stopping.signal.aborted) return;
         console.error(`consuming ${queue}`);
         // After Drain the gateway ends the stream, once what it has sent is settled.
-        const drain = () => void client.drain({ consumerId: notice.consumerId }, DEADLINE).catch(() => call.abort());
+        const drain = () => void client.drain({ consumerId }, DEADLINE).catch(() => call.abort());
         stopping.signal.addEventListener("abort", drain, { signal: call.signal });
       }
       await handle(deliveries);

@@ -22,6 +22,7 @@ import java.util.ArrayList;
 import java.util.List;
 import java.util.Set;
 import java.util.concurrent.CompletableFuture;
+import java.util.concurrent.atomic.AtomicReference;
 
 /** Does the jobs in a queue until SIGTERM, or until it has done COUNT of them. */
 public final class Worker {
@@ -97,13 +98,18 @@ public final class Worker {
     ConsumeOptions options = ConsumeOptions.newBuilder().setPrefetch(256).build();
     BlockingClientCall<?, ConsumeResponse> stream =
         client.consume(ConsumeRequest.newBuilder().setQueue(queue).setOptions(options).build());
-    CompletableFuture<String> consumerId = new CompletableFuture<>();
-    CompletableFuture<Void> draining = consumerId.thenAcceptBoth(stopping, (id, unused) -> drain(id, stream));
+    AtomicReference<String> consumerId = new AtomicReference<>();
+    CompletableFuture<Void> ready = new CompletableFuture<>();
+    CompletableFuture<Void> draining = ready.runAfterBoth(stopping, () -> drain(consumerId.get(), stream));
     try {
       for (ConsumeResponse response = stream.read(); response != null; response = stream.read()) {
+        if (response.hasNotice()) {
+          // It can change after a broker outage.
+          consumerId.set(response.getNotice().getConsumerId());
+        }
         if (response.getNotice().getKind() == NoticeKind.NOTICE_KIND_READY) {
           System.err.println("consuming " + queue);
-          consumerId.complete(response.getNotice().getConsumerId());
+          ready.complete(null);
         }
         handle(response.getDeliveriesList());
       }
