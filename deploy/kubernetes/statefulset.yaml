@@ -67,7 +67,7 @@ spec:
               cpu: 250m
               memory: 128Mi
             limits:
-              memory: 1Gi
+              memory: 2Gi
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -99,4 +99,4 @@ spec:
         resources:
           requests:
             # limits.outbox_bytes and limits.spill_bytes, with room for the store's overhead.
-            storage: 8Gi
+            storage: 20Gi

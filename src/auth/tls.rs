@@ -58,10 +58,12 @@ impl ServerTls {
         let builder =
             ServerConfig::builder_with_provider(crypto()).with_safe_default_protocol_versions();
         let builder = builder.map_err(|error| ConfigError::at("server.tls", error))?;
-        let mut config = builder.with_client_cert_verifier(verifier(&cas)?).with_single_cert(chain, key).map_err(|error| {
-            let (cert, key) = (files.cert.display(), files.key.display());
-            ConfigError(format!("the certificate {cert} and the key {key} do not match, or cannot be used: {error}"))
-        })?;
+        let (cert, key_file) = (files.cert.display(), files.key.display());
+        let mismatch =
+            format!("the certificate {cert} and the key {key_file} cannot be used together");
+        let config =
+            builder.with_client_cert_verifier(verifier(&cas)?).with_single_cert(chain, key);
+        let mut config = config.map_err(|error| ConfigError::at(mismatch, error))?;
         config.alpn_protocols = vec![b"h2".to_vec()];
         // A resumed session skips the certificate checks, and would let an expired one back in.
         config.session_storage = Arc::new(NoServerSessionStorage {});

@@ -180,7 +180,10 @@ impl Connection {
         while self.is_open() && silent_looks < SILENT_LOOKS {
             tokio::select! {
                 () = self.ended.cancelled() => {}
-                _ = looks.tick() => silent_looks = if self.heard.swap(false, Ordering::Relaxed) { 0 } else { silent_looks + 1 },
+                _ = looks.tick() => {
+                    let heard = self.heard.swap(false, Ordering::Relaxed);
+                    silent_looks = if heard { 0 } else { silent_looks + 1 };
+                }
                 Some(event) = events.next() => if let Event::ConnectionBlocked(alarm) = event {
                     tracing::warn!(broker = %self.endpoint, alarm, "the broker blocks publishing");
                 },

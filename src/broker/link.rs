@@ -244,7 +244,8 @@ impl Link {
         match outcome {
             Ok((at, connection)) => {
                 if !self.state().connected() && (failures > 0 || role == Role::Publish) {
-                    tracing::info!(broker = self.name, address = %connection.endpoint, "connected to the broker");
+                    let address = connection.endpoint.to_string();
+                    tracing::info!(broker = self.name, address, "connected to the broker");
                 }
                 *dialling = Dialling {
                     preferred: at,

@@ -103,7 +103,10 @@ impl Mailbox {
 
     /// Resolves once it is open at an address other than `known`.
     pub async fn moved_from(&self, known: Option<Arc<str>>) {
-        let moved = |state: &Option<Result<Open>>| matches!(state, Some(Ok(open)) if Some(&open.address) != known.as_ref());
+        let moved = |state: &Option<Result<Open>>| match state {
+            Some(Ok(open)) => Some(&open.address) != known.as_ref(),
+            _ => false,
+        };
         let _ = self.state.subscribe().wait_for(moved).await;
     }
 
@@ -160,7 +163,8 @@ impl Mailbox {
                 Reason::AccessDenied => {
                     tracing::info!(
                         broker = link.name,
-                        "without write permission on amq.default, Call and forwarding between replicas are off"
+                        "without write permission on amq.default, Call and forwarding between \
+                         replicas are off"
                     );
                     tokio::time::sleep(Duration::from_secs(300)).await;
                 }
@@ -205,12 +209,7 @@ impl Mailbox {
         })));
 
         while let Some(delivery) = lease.call(async { consumer.next().await.transpose() }).await? {
-            let message = Message::received(
-                delivery.exchange,
-                delivery.routing_key,
-                delivery.properties,
-                delivery.data,
-            );
+            let message = Message::from(delivery);
             let awaiting = message.correlation_id().and_then(|id| self.awaited.lock().remove(id));
             if let Some(awaiting) = awaiting {
                 let _ = awaiting.send(message);

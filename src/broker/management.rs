@@ -38,7 +38,8 @@ struct Row {
     arguments: serde_json::Value,
 }
 
-const COLUMNS: &str = "columns=name,type,durable,auto_delete,internal,messages_ready,consumers,source,destination,destination_type,routing_key,arguments";
+const COLUMNS: &str = "columns=name,type,durable,auto_delete,internal,messages_ready,consumers,\
+                       source,destination,destination_type,routing_key,arguments";
 
 impl Row {
     fn arguments(&self) -> Fields {

@@ -281,6 +281,12 @@ impl Message {
     }
 }
 
+impl From<lapin::message::Delivery> for Message {
+    fn from(delivery: lapin::message::Delivery) -> Self {
+        Self::received(delivery.exchange, delivery.routing_key, delivery.properties, delivery.data)
+    }
+}
+
 fn value_size(value: &AMQPValue) -> usize {
     size_of::<AMQPValue>()
         + match value {

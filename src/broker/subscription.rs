@@ -34,6 +34,12 @@ pub struct SubscriptionSpec {
     pub arguments: Fields,
 }
 
+impl SubscriptionSpec {
+    pub fn plain(queue: impl Into<String>, prefetch: u16) -> Self {
+        Self { queue: queue.into(), prefetch, exclusive: false, arguments: Fields::new() }
+    }
+}
+
 pub struct Incoming {
     pub tag: u64,
     pub redelivered: bool,
@@ -132,12 +138,7 @@ impl Subscription {
             Some(Ok(delivery)) => Arrival::Delivery(Box::new(Incoming {
                 tag: delivery.delivery_tag,
                 redelivered: delivery.redelivered,
-                message: Message::received(
-                    delivery.exchange,
-                    delivery.routing_key,
-                    delivery.properties,
-                    delivery.data,
-                ),
+                message: Message::from(delivery),
             })),
             Some(Err(error)) => Arrival::Lost(errors::explain(&error)),
             None if !self.lease.is_open() => {
@@ -161,7 +162,8 @@ impl Subscription {
             Settlement::AckThrough(tag) => {
                 channel.basic_ack(tag, BasicAckOptions { multiple: true }).now_or_never()
             }
-            // From RabbitMQ 4.3 a nack does not count against the delivery limit, and a reject does.
+            // From RabbitMQ 4.3 a nack does not count against the delivery limit, and a reject
+            // does.
             Settlement::Requeue(tag) => channel
                 .basic_nack(tag, BasicNackOptions { multiple: false, requeue: true })
                 .now_or_never(),

@@ -227,7 +227,8 @@ fn create(path: &Path, text: &str, mode: u32) -> io::Result<()> {
         .write_all(text.as_bytes())
 }
 
-/// By renaming, so that the old file's mode is not inherited and a running gateway never reads half.
+/// By renaming, so that the old file's mode is not inherited and a running gateway never reads
+/// half.
 fn replace(path: &Path, text: &str, mode: u32) -> io::Result<()> {
     let draft = path.with_extension(format!("{:08x}.tmp", rand::random::<u32>()));
     create(&draft, text, mode).and_then(|()| fs::rename(&draft, path)).inspect_err(|_| {

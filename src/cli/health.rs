@@ -56,7 +56,8 @@ impl Health {
             Err(status) if never_answered(&status) => {
                 admin.connect().await.map_err(|error| diagnosis::explain(admin, &error))?;
                 Err(Exit::Unavailable.because(format!(
-                    "{admin} does not speak plaintext gRPC; use the gateway's server.admin_listen, not its mTLS port"
+                    "{admin} does not speak plaintext gRPC; use the gateway's \
+                     server.admin_listen, not its mTLS port"
                 )))
             }
             Err(status) if status.code() == Code::NotFound => {

@@ -41,7 +41,8 @@ pub(super) fn decoded(part: &str) -> Result<Option<String>, ConfigError> {
             Ok((!text.is_empty()).then(|| text.into_owned()))
         }
         _ => wrong(
-            "has a % that does not start the percent-encoding of UTF-8 text; write a % itself as %25",
+            "has a % that does not start the percent-encoding of UTF-8 text; write a % itself as \
+             %25",
         ),
     }
 }
@@ -53,7 +54,8 @@ pub(super) fn parse_url(text: &str) -> Result<Url, ConfigError> {
     };
     if rest.rsplit_once('@').is_some_and(|(login, _)| login.contains(['/', '?', '#', '@'])) {
         return wrong(
-            "is ambiguous: percent-encode each @ / ? # in the user, password or virtual host (%40 %2F %3F %23), \
+            "is ambiguous: percent-encode each @ / ? # in the user, password or virtual host (%40 \
+             %2F %3F %23), \
              or use the user and password settings",
         );
     }

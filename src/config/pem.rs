@@ -65,7 +65,8 @@ pub(super) fn refuse_jks(path: &Path) -> Result<(), ConfigError> {
         return Ok(());
     }
     Err(ConfigError(format!(
-        "{path:?} is a JKS store. Convert it to PKCS#12 with: keytool -importkeystore -srckeystore {path:?} \
+        "{path:?} is a JKS store. Convert it to PKCS#12 with: keytool -importkeystore \
+         -srckeystore {path:?} \
          -srcstoretype JKS -destkeystore {:?} -deststoretype PKCS12",
         path.with_extension("p12")
     )))

@@ -125,7 +125,8 @@ impl Tenant {
             prefetch_memory: Arc::new(Semaphore::new(limits.prefetch_bytes_per_identity.0)),
             spill: Allowance::new(
                 limits.spill_bytes_per_identity.0,
-                "bytes of unsettled deliveries on disk for each identity (limits.spill_bytes_per_identity)",
+                "bytes of unsettled deliveries on disk for each identity \
+                 (limits.spill_bytes_per_identity)",
             ),
             last_admitted: now.into(),
             rate: limits

@@ -57,7 +57,8 @@ impl<Sent, Received: Message + Default> codec::Decoder for Codec<Sent, Received>
         let entries = if bytes.len() > 2 * MAX_ENTRIES { count_entries(&bytes) } else { 0 };
         if entries > MAX_ENTRIES {
             let message = format!(
-                "a list in the message has {entries} entries, far past its limit (for a batch, limits.batch_messages)"
+                "a list in the message has {entries} entries, far past its limit (for a batch, \
+                 limits.batch_messages)"
             );
             return Err(Failure::new(Reason::TooLarge, message).into());
         }

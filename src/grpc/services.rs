@@ -98,7 +98,10 @@ service! {
 
     type PublishStreamStream = Answers<PublishStreamResponse>;
 
-    async fn publish_stream(&self, request: Request<Streaming<PublishStreamRequest>>) -> Answer<Self::PublishStreamStream> {
+    async fn publish_stream(
+        &self,
+        request: Request<Streaming<PublishStreamRequest>>,
+    ) -> Answer<Self::PublishStreamStream> {
         let (call, requests) = open(request)?;
         Ok(Response::new(self.0.publish_stream(&call, requests)?.boxed()))
     }

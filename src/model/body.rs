@@ -47,7 +47,8 @@ fn value(field: prost_types::Value) -> Result<Value> {
         Some(Kind::StringValue(text)) => text.into(),
         Some(Kind::NumberValue(number)) if number.is_nan() || number.abs() > MAX_EXACT => {
             return Err(Failure::invalid(format!(
-                "{number:e} is not a number within 2^53, so it may have lost digits; use a string or message.json"
+                "{number:e} is not a number within 2^53, so it may have lost digits; use a string \
+                 or message.json"
             )));
         }
         Some(Kind::NumberValue(number)) if number.fract() == 0.0 => (number as i64).into(),

@@ -2,7 +2,8 @@
 
 use std::fmt::Write;
 
-/// Escapes control characters but those `kept`. Uses JSON's escape, so a line of JSON keeps its meaning.
+/// Escapes control characters but those `kept`. Uses JSON's escape, so a line of JSON keeps its
+/// meaning.
 pub fn escape(text: &str, kept: &[char]) -> String {
     let mut safe = String::with_capacity(text.len());
     for character in text.chars() {

@@ -74,7 +74,8 @@ impl Failure {
         )
     }
 
-    /// The failure of two attempts together. Once one may have arrived, no later one says that none did.
+    /// The failure of two attempts together. Once one may have arrived, no later one says that none
+    /// did.
     pub fn followed_by(self, later: Self) -> Self {
         match (self.reason, later.reason) {
             (_, Reason::OutcomeUnknown) => later,

@@ -42,7 +42,8 @@ pub fn check_name(field: &str, name: &str) -> Result<()> {
     if name.len() > NON_ASCII_NAME_BYTES && !name.is_ascii() {
         let size = name.len();
         return Err(Failure::invalid(format!(
-            "{field} is {size} bytes; the limit for a name that is not ASCII is {NON_ASCII_NAME_BYTES}"
+            "{field} is {size} bytes; the limit for a name that is not ASCII is \
+             {NON_ASCII_NAME_BYTES}"
         )));
     }
     if name.starts_with(INTERNAL_PREFIX) {

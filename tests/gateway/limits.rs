@@ -187,3 +187,19 @@ async fn a_source_that_would_spill_too_much_ends_and_loses_nothing() {
     t.amqp.wait_for_ready("jobs", 40).await;
     t.gateway.wait_for_metric("spilled_bytes", 0.0).await;
 }
+
+#[tokio::test]
+async fn a_huge_list_of_empty_requests_is_refused_before_it_is_decoded() {
+    let t = Fixture::new().await;
+    let before = t.gateway.process.rss();
+    let requests = vec![PublishRequest::default(); 300_000];
+
+    let outcome = t
+        .client
+        .publisher()
+        .publish_batch(PublishBatchRequest { requests, ..Default::default() })
+        .await;
+
+    assert_fails(outcome, Reason::TooLarge, "300000 entries");
+    assert!(t.gateway.process.rss() < before + (32 << 20));
+}

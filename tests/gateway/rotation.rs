@@ -151,3 +151,17 @@ async fn a_settings_file_that_cannot_be_used_leaves_the_old_rules() {
     t.client.ack([&job]).await.unwrap();
     t.gateway.client_as("newcomer").publish(to_queue("jobs", "allowed")).await.unwrap();
 }
+
+#[tokio::test]
+async fn a_broken_settings_file_does_not_bring_back_the_first_ca() {
+    let mut t = Fixture::new().await;
+    let (old, new) = (t.gateway.pki.clone(), Pki::new());
+    t.gateway.write("new-ca.pem", new.ca_pem());
+    t.gateway.reconfigure("server.tls.client_ca = 'new-ca.pem'");
+    eventually("the new CA to be in use", async || connects(&t.gateway, &old, &new).await).await;
+
+    t.gateway.reconfigure("server.no_such_setting = true");
+    wait_for_failed_reload(&t.gateway).await;
+
+    assert!(!connects(&t.gateway, &old, &old).await);
+}

@@ -1,6 +1,8 @@
 //! Publishing. Each exchange has a lane of its own, so a channel error reaches only its users.
 
+mod channel;
 mod in_flight;
+mod sent;
 mod task;
 
 use std::{

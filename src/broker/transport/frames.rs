@@ -2,7 +2,8 @@
 //!
 //! Ordinary frames are checked where they were read, and not copied. A message that lapin cannot
 //! take gets [`WRAPPED`] as its only property, and its repaired head in front of its body: a
-//! length and a [`Parcel`]. A message that comes with that mark is wrapped too, so none can forge it.
+//! length and a [`Parcel`]. A message that comes with that mark is wrapped too, so none can forge
+//! it.
 
 use std::{
     collections::HashMap,

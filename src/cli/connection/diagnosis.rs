@@ -19,7 +19,8 @@ pub fn explain(address: &Address, error: &io::Error) -> Error {
         Some(rustls::Error::AlertReceived(alert)) => received(*alert),
         Some(rustls::Error::InvalidMessage(_)) => (
             Exit::Unavailable,
-            "that port is plaintext; use the gateway's server.listen, not its admin port or the broker",
+            "that port is plaintext; use the gateway's server.listen, not its admin port or the \
+             broker",
         ),
         Some(_) => (Exit::Unavailable, "the TLS handshake failed"),
         None => (Exit::Unavailable, socket_fault(error.kind())),
@@ -51,10 +52,12 @@ fn distrusted_server(fault: &Certificate) -> &'static str {
     match fault {
         // A CA made again under the same name fails on the signature.
         Certificate::UnknownIssuer | Certificate::BadSignature => {
-            "the server's certificate is from an unknown CA; give the one that issued it with --ca or RABBITGATE_CA"
+            "the server's certificate is from an unknown CA; give the one that issued it with \
+             --ca or RABBITGATE_CA"
         }
         Certificate::NotValidForName | Certificate::NotValidForNameContext { .. } => {
-            "the server's certificate is for another name; connect by that name, or give it with --server-name"
+            "the server's certificate is for another name; connect by that name, or give it with \
+             --server-name"
         }
         Certificate::Expired | Certificate::ExpiredContext { .. } => {
             "the server's certificate has expired"
@@ -69,7 +72,8 @@ fn distrusted_server(fault: &Certificate) -> &'static str {
 fn received(alert: Alert) -> (Exit, &'static str) {
     let refusal = match alert {
         Alert::UnknownCA | Alert::DecryptError => {
-            "the client certificate was refused: it is not from the gateway's client_ca, or lacks an intermediate"
+            "the client certificate was refused: it is not from the gateway's client_ca, or lacks \
+             an intermediate"
         }
         Alert::CertificateExpired => {
             "the client certificate was refused: it has expired, or is not valid yet"

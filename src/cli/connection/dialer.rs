@@ -29,7 +29,8 @@ impl Dialer {
     pub fn new(gateway: &Gateway) -> Result<Self> {
         let (Some(cert), Some(key)) = (&gateway.cert, &gateway.key) else {
             return Err(Exit::Usage.because(
-                "a client certificate is needed: give --cert and --key, or set RABBITGATE_CERT and RABBITGATE_KEY",
+                "a client certificate is needed: give --cert and --key, or set RABBITGATE_CERT \
+                 and RABBITGATE_KEY",
             ));
         };
         let name = gateway.server_name.as_deref().unwrap_or(gateway.address.host());

@@ -118,9 +118,12 @@ impl Session {
     }
 
     fn heed(&mut self, notice: pb::Notice) {
+        // The id changes after an outage. It is kept only while there is something to drain.
+        if self.consumer_id.is_some() || notice.kind() == NoticeKind::Ready {
+            self.consumer_id = Some(notice.consumer_id.clone());
+        }
         let news = match notice.kind() {
             NoticeKind::Ready => {
-                self.consumer_id = Some(notice.consumer_id);
                 if !io::stderr().is_terminal() {
                     return;
                 }

@@ -1,4 +1,5 @@
-//! Many lines through one PublishStream: a thread reads and sends, while the command counts results.
+//! Many lines through one PublishStream: a thread reads and sends, while the command counts
+//! results.
 
 use std::thread;
 

@@ -66,6 +66,7 @@ impl Consumer {
         let mut answering = None;
         let call = Call { answer_by: None, ..self.call.clone() };
         while open || unanswered + unreported.len() > 0 {
+            let may_read = open && unanswered + unreported.len() < UNANSWERED_IDS;
             tokio::select! {
                 biased;
                 Some((count, failures)) = settling.next() => {
@@ -74,13 +75,16 @@ impl Consumer {
                 }
                 taken = &mut room, if !unreported.is_empty() => {
                     room.set(self.output.room());
-                    let failures = unreported.drain(..unreported.len().min(FAILURES_PER_RESPONSE)).collect();
-                    self.output.send(pb::ConsumeStreamResponse { failures, ..Default::default() }, taken);
+                    let count = unreported.len().min(FAILURES_PER_RESPONSE);
+                    let failures = unreported.drain(..count).collect();
+                    let response = pb::ConsumeStreamResponse { failures, ..Default::default() };
+                    self.output.send(response, taken);
                 }
-                next = commands.next(), if open && unanswered + unreported.len() < UNANSWERED_IDS => {
+                next = commands.next(), if may_read => {
                     open = next.is_some();
                     if let Some(settle) = self.read_command(next.transpose()?)? {
-                        let (count, settled) = (settle.ack_ids.len().max(1), self.gateway.settle(&call, settle, true));
+                        let count = settle.ack_ids.len().max(1);
+                        let settled = self.gateway.settle(&call, settle, true);
                         unanswered += count;
                         answering.get_or_insert_with(|| self.attached.token());
                         settling.push_back(async move { (count, settled.await) });

@@ -98,7 +98,8 @@ impl Gateway {
             }
             None if request.sources.is_empty() && !request.start_empty => {
                 return Err(Failure::invalid(
-                    "set queue, exchange, subscription or sources; or start_empty, to add sources later",
+                    "set queue, exchange, subscription or sources; or start_empty, to add sources \
+                     later",
                 ));
             }
             None => Vec::new(),

@@ -39,7 +39,8 @@ impl Gateway {
         self.answer(call, request, false).await
     }
 
-    /// A call that was `forwarded` here goes no further, and lists its failures for the first replica.
+    /// A call that was `forwarded` here goes no further, and lists its failures for the first
+    /// replica.
     pub(super) async fn answer(
         self: &Arc<Self>,
         call: &Call,

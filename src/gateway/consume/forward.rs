@@ -54,7 +54,8 @@ impl Gateway {
             Failure::new(
                 Reason::WrongReplica,
                 format!(
-                    "another replica has this consumer and could not be reached: {cause}; call again, or use ConsumeStream"
+                    "another replica has this consumer and could not be reached: {cause}; call \
+                     again, or use ConsumeStream"
                 ),
             )
         };
@@ -103,17 +104,18 @@ impl Gateway {
                 sleep(5 * FIRST_DOUBT).await;
             }
         };
+        let alarm = "the broker has a memory or disk alarm";
         tokio::select! {
-                    biased;
-                    _ = states.wait_for(|state| state.blocked()) => Err(unreachable(&"the broker has a memory or disk alarm")),
-                    answer = timeout_at(deadline, exchange) => match answer {
-                        Ok(Ok(CallAnswer { failure: Some(failure), .. })) => Err(failure.into()),
-                        Ok(Err(failure)) if failure.reason == Reason::TooLarge => Err(failure),
-        Ok(answer) => answer.map_err(|failure| unreachable(&failure)),
-                        Err(_) => Err(unreachable(&"it did not answer in time")),
-                    },
-                    () = vanished => Err(gone()),
-                }
+            biased;
+            _ = states.wait_for(|state| state.blocked()) => Err(unreachable(&alarm)),
+            answer = timeout_at(deadline, exchange) => match answer {
+                Ok(Ok(CallAnswer { failure: Some(failure), .. })) => Err(failure.into()),
+                Ok(Err(failure)) if failure.reason == Reason::TooLarge => Err(failure),
+                Ok(answer) => answer.map_err(|failure| unreachable(&failure)),
+                Err(_) => Err(unreachable(&"it did not answer in time")),
+            },
+            () = vanished => Err(gone()),
+        }
     }
 
     pub(in crate::gateway) async fn answer_replicas(self: &Arc<Self>, link: &Arc<Link>) {

@@ -128,7 +128,8 @@ impl Holder {
 
 fn disk_failed(error: io::Error) -> Failure {
     Failure::limit(format!(
-        "the unsettled deliveries are past limits.prefetch_bytes, and their temporary file failed: {error}; use a smaller prefetch"
+        "the unsettled deliveries are past limits.prefetch_bytes, and their temporary file \
+         failed: {error}; use a smaller prefetch"
     ))
 }
 
@@ -172,7 +173,8 @@ impl Gateway {
     }
 }
 
-/// On a runtime of one thread there is no other to hand the tasks to. The page cache keeps it short.
+/// On a runtime of one thread there is no other to hand the tasks to. The page cache keeps it
+/// short.
 fn blocking<T>(work: impl FnOnce() -> T) -> T {
     match Handle::current().runtime_flavor() {
         RuntimeFlavor::MultiThread => tokio::task::block_in_place(work),

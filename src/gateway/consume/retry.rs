@@ -84,7 +84,8 @@ impl Plan {
         }
         if name == self.queue {
             return Err(Failure::invalid(
-                "retry.dead_letter_queue is the queue itself, so a failing message would never leave",
+                "retry.dead_letter_queue is the queue itself, so a failing message would never \
+                 leave",
             ));
         }
         let allowed = self

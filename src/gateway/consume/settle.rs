@@ -52,7 +52,8 @@ pub(super) struct Settle {
 pub(super) fn stale() -> Failure {
     Failure::new(
         Reason::StaleAck,
-        "the delivery is no longer held: its deadline passed, or its channel or stream ended; it may come again",
+        "the delivery is no longer held: its deadline passed, or its channel or stream ended; it \
+         may come again",
     )
 }
 

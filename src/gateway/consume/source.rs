@@ -219,9 +219,10 @@ impl Source {
         let (plan, handle) = (self.plan.clone(), self.handle.clone());
         let consumer = &plan.consumer;
         let mut ended = pin!(async {
+            let denied = consumer.call.caller.until_denied(|grants| plan.check(grants));
             tokio::select! {
                 () = consumer.stopped.cancelled() => Ok(()),
-                denied = consumer.call.caller.until_denied(|grants| plan.check(grants)) => Err(denied),
+                denied = denied => Err(denied),
             }
         });
         loop {

@@ -166,12 +166,7 @@ impl Drop for TemporaryQueue {
 }
 
 async fn report_drops(plan: Arc<Plan>, source: Option<SourceKey>) {
-    let spec = SubscriptionSpec {
-        queue: drops_queue(&plan.queue),
-        prefetch: 1,
-        exclusive: false,
-        arguments: Fields::new(),
-    };
+    let spec = SubscriptionSpec::plain(drops_queue(&plan.queue), 1);
     loop {
         if let Ok(mut subscription) = plan.place.link.subscribe(spec.clone()).await {
             while let Arrival::Delivery(dropped) = subscription.next().await {
@@ -179,7 +174,8 @@ async fn report_drops(plan: Arc<Plan>, source: Option<SourceKey>) {
                     // One notice stands for all that were dropped before it.
                     let _ = plan.place.link.purge_queue(&spec.queue).await;
                     let failure = Failure::limit(
-                        "the source's queue was full, and dropped its oldest (limits.temporary_queue_messages and _bytes)",
+                        "the source's queue was full, and dropped its oldest \
+                         (limits.temporary_queue_messages and _bytes)",
                     );
                     let (kind, source, failure) =
                         (NoticeKind::Resumed.into(), source.clone(), Some(failure.into()));

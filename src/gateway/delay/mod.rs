@@ -1,9 +1,9 @@
 //! Delays without plugins: a cascade of queues in the broker, one for each bit of the delay.
 //!
 //! Messages expire only at the head of a queue, so each level has one fixed time to live. A
-//! message's routing key spells its delay, lowest bit first. Each level's exchange sends it to that level's
-//! queue for a one, or on down for a zero, and an expired message goes down too. Below the last
-//! level is the due queue, from which any replica's [`mover`] takes it.
+//! message's routing key spells its delay, lowest bit first. Each level's exchange sends it to that
+//! level's queue for a one, or on down for a zero, and an expired message goes down too. Below the
+//! last level is the due queue, from which any replica's [`mover`] takes it.
 
 mod mover;
 mod targets;

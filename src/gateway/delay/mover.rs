@@ -10,7 +10,8 @@ use prost::Message as _;
 use tokio::time::sleep;
 
 use super::{
-    DUE, PARCEL_HEADER, PARKED, RETURN_EXCHANGE, RETURN_HEADER, declare_parked, targets::Targets,
+    DUE, PARCEL_HEADER, PARKED, RETURN_EXCHANGE, RETURN_HEADER, declare_parked,
+    targets::{Targets, target_of},
 };
 use crate::{
     broker::{Arrival, Link, Message, Sending, Settlement, Subscription, SubscriptionSpec},
@@ -69,21 +70,26 @@ impl Gateway {
             return;
         }
         self.unfinished.spawn(async move {
-            let spec = SubscriptionSpec { queue: DUE.into(), prefetch: PREFETCH, exclusive: false, arguments: Fields::new() };
-            while let Some(subscribed) = gateway.stopping.run_until_cancelled(link.subscribe(spec.clone())).await {
-                match subscribed {
-                    Ok(subscription) => gateway.move_due(&link, subscription).await,
-                    Err(failure) if failure.is_transient() => {}
-                    Err(failure) => {
-                        tracing::warn!(broker = link.name, cause = %failure, "cannot take messages from {DUE}");
-                        break;
-                    }
-                }
-                gateway.stopping.run_until_cancelled(link.pause()).await;
-            }
+            gateway.run_mover(&link).await;
             cascade.has_mover.store(false, Ordering::Relaxed);
             gateway.delays.forget(&link);
         });
+    }
+
+    async fn run_mover(self: &Arc<Self>, link: &Arc<Link>) {
+        let spec = SubscriptionSpec::plain(DUE, PREFETCH);
+        while let Some(subscribed) =
+            self.stopping.run_until_cancelled(link.subscribe(spec.clone())).await
+        {
+            match subscribed {
+                Ok(subscription) => self.move_due(link, subscription).await,
+                Err(failure) if failure.is_transient() => {}
+                Err(failure) => {
+                    return tracing::warn!(broker = link.name, cause = %failure, "cannot consume {DUE}");
+                }
+            }
+            self.stopping.run_until_cancelled(link.pause()).await;
+        }
     }
 
     async fn move_due(self: &Arc<Self>, link: &Arc<Link>, mut subscription: Subscription) {
@@ -140,16 +146,16 @@ impl Gateway {
             },
         };
 
-        let (exchange, routing_key) =
-            opened.as_ref().map_or(("", ""), |message| (&message.exchange, &message.routing_key));
+        let (exchange, routing_key) = opened.as_ref().map(target_of).unwrap_or_default();
         let reason = reason_name(failure.reason);
         let mut headers = fields::table([
             ("x-rabbitgate-reason", fields::text(reason)),
             ("x-rabbitgate-cause", fields::text(&failure.message)),
-            ("x-rabbitgate-exchange", fields::text(exchange)),
-            ("x-rabbitgate-routing-key", fields::text(routing_key)),
+            ("x-rabbitgate-exchange", fields::text(&exchange)),
+            ("x-rabbitgate-routing-key", fields::text(&routing_key)),
         ]);
-        // A parcel that was not believed is kept under another name, so moving it back cannot change that.
+        // A parcel that was not believed is kept under another name, so moving it back cannot
+        // change that.
         let kept_as =
             if parcel.is_some() { PARCEL_HEADER } else { "x-rabbitgate-untrusted-parcel" };
         let fits = |parcel: &FieldValue| parcel.encoded_len() < LARGEST_PARKED_PARCEL;
@@ -172,7 +178,15 @@ impl Gateway {
             return Err(failure);
         }
         METRICS.delayed_parked.inc();
-        tracing::warn!(broker = link.name, exchange, routing_key, reason, cause = %failure, "parked a delayed message in {PARKED}");
+        let (broker, cause) = (&link.name, &failure.message);
+        tracing::warn!(
+            broker,
+            exchange,
+            routing_key,
+            reason,
+            cause,
+            "parked a delayed message in {PARKED}"
+        );
         Ok(())
     }
 }

@@ -9,7 +9,7 @@ use tokio::{
 };
 
 use super::RETURN_HEADER;
-use crate::broker::Message;
+use crate::{broker::Message, pb::FieldValue};
 
 const UNCONFIRMED_PER_TARGET: usize = 128;
 /// A target that has confirmed nothing for this long is stuck.
@@ -23,11 +23,17 @@ struct Target {
     last_progress: Mutex<Instant>,
 }
 
+/// Its exchange and routing key; for a retry, its queue as the default exchange would reach it.
+pub(super) fn target_of(message: &Message) -> (String, String) {
+    match message.header(RETURN_HEADER).as_ref().and_then(FieldValue::as_text) {
+        Some(queue) => (String::new(), queue.into()),
+        None => (message.exchange.clone(), message.routing_key.clone()),
+    }
+}
+
 impl Targets {
     /// Runs `send` when the message's target has room. `None` if it is stuck, and nothing was sent.
     pub async fn in_turn<T>(&self, message: &Message, send: impl Future<Output = T>) -> Option<T> {
-        let queue = message.header(RETURN_HEADER);
-        let key = queue.as_ref().and_then(|queue| queue.as_text()).unwrap_or(&message.routing_key);
         let target = {
             let mut targets = self.0.lock();
             if targets.len() == targets.capacity() {
@@ -40,7 +46,7 @@ impl Targets {
                 }
                 .into()
             };
-            targets.entry((message.exchange.clone(), key.into())).or_insert_with(fresh).clone()
+            targets.entry(target_of(message)).or_insert_with(fresh).clone()
         };
         if target.room.available_permits() == UNCONFIRMED_PER_TARGET {
             *target.last_progress.lock() = Instant::now();

@@ -1,4 +1,5 @@
-//! Sends STORED and BUFFERED messages on, in order and pipelined, until the broker has confirmed them.
+//! Sends STORED and BUFFERED messages on, in order and pipelined, until the broker has confirmed
+//! them.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -67,7 +68,8 @@ impl Relays {
             METRICS.buffered_dropped.inc_by(count as u64);
             tracing::error!(
                 count,
-                "dropped buffered messages that the broker had not confirmed by the end of the drain time"
+                "dropped buffered messages that the broker had not confirmed by the end of the \
+                 drain time"
             );
         }
     }
@@ -137,7 +139,8 @@ impl Gateway {
                     Backlog::Stored { outbox: outbox.clone(), grown: grown.clone(), last_id: 0 },
                 );
                 tokio::spawn(async move {
-                    // The outbox keeps its messages, so a shutdown waits only for confirms that are near.
+                    // The outbox keeps its messages, so a shutdown waits only for confirms that are
+                    // near.
                     let too_late = gateway
                         .stopping
                         .clone()
@@ -272,7 +275,8 @@ impl Gateway {
             }
         }
         for (publication, failure) in join_all(refused).await.into_iter().flatten() {
-            // Its failover's broker is away. A stored message is safe parked; a buffered one is not.
+            // Its failover's broker is away. A stored message is safe parked; a buffered one is
+            // not.
             if failure.is_transient() && batch.chunk.is_none() {
                 batch.unconfirmed.push(publication);
             } else {
@@ -290,7 +294,8 @@ impl Gateway {
                 "dropped a buffered message"
             };
             let (message_id, reason) = (message_id(publication), reason_name(failure.reason));
-            tracing::warn!(identity = owner, exchange, routing_key, message_id, reason, cause = %failure, "{what}");
+            let (identity, cause) = (owner, &failure.message);
+            tracing::warn!(identity, exchange, routing_key, message_id, reason, cause, "{what}");
         }
         let Some((outbox, id)) = batch.chunk else {
             METRICS.buffered_dropped.inc_by(batch.refused.len() as u64);

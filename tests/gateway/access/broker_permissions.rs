@@ -42,3 +42,26 @@ async fn what_the_broker_refuses_is_access_denied() {
     assert_fails(published, Reason::AccessDenied, "amq.topic");
     assert_fails(t.client.try_consume(from_queue("jobs")).await, Reason::AccessDenied, "jobs");
 }
+
+#[tokio::test]
+async fn a_key_that_topic_permissions_refuse_is_parked_and_the_rest_arrive() {
+    let vhost = Vhost::new().await;
+    let user = vhost.user("secret", [".*"; 3]).await;
+    let only_open = serde_json::json!({ "exchange": "amq.topic", "write": "^open", "read": ".*" });
+    Rabbit::shared().put(&format!("topic-permissions/{}/{user}", vhost.name), only_open).await;
+    let launch = Gateway::on(&vhost.url_as(&user, "secret")).settings(crate::outbox::OUTBOX);
+    let t = Fixture::of(launch.start().await, vhost).await;
+    t.amqp.declare("events", QueueType::Classic).await;
+    t.amqp.bind("amq.topic", "#", "events").await;
+    let key = |number| if number == 50 { "closed" } else { "open" };
+    let requests = (0..100).map(|number| to_exchange("amq.topic", key(number), number.to_string()));
+
+    crate::outbox::publish_all(&t.client, requests.map(crate::outbox::stored)).await;
+
+    t.gateway.wait_for_metric("outbox_parked_messages", 1.0).await;
+    let mut arrived = t.amqp.drain_bodies("events").await;
+    assert!(arrived.len() < 200, "only what was in flight at the first refusal may repeat");
+    arrived.sort();
+    arrived.dedup();
+    assert_eq!(arrived.len(), 99);
+}

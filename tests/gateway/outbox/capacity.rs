@@ -76,3 +76,22 @@ async fn a_full_buffer_refuses_and_keeps_the_oldest() {
     let (t, relay) = behind_relay("limits.buffer_bytes = '1MiB'").await;
     assert_refuses_then_recovers(&t, &relay, buffered, "buffered_messages").await;
 }
+
+#[tokio::test]
+async fn one_identity_filling_its_share_leaves_room_for_another() {
+    let shares =
+        "limits = { outbox_bytes_per_identity = '250KiB', buffer_bytes_per_identity = '250KiB' }";
+    let (t, relay) = crate::relayed::broker_behind_relay(&format!("{OUTBOX}\n{shares}")).await;
+    begin_outage(&t, &relay).await;
+
+    for guarantee in [stored, buffered] {
+        let request = guarantee(to_queue("jobs", numbered(0, 100 << 10)));
+        super::publish_all(&t.client, [request.clone(), request.clone()]).await;
+        assert_fails(
+            t.client.publish(request.clone()).await,
+            Reason::LimitReached,
+            "_per_identity",
+        );
+        t.gateway.client_as("other").publish(request).await.unwrap();
+    }
+}

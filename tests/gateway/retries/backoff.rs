@@ -118,3 +118,24 @@ async fn a_dead_letter_queue_needs_write_permission() {
     drop(consumer);
     t.amqp.wait_for_ready("jobs", 1).await;
 }
+
+#[tokio::test]
+async fn a_message_rejected_after_a_retry_is_dead_lettered_by_its_first_routing_key() {
+    let t = Fixture::new().await;
+    for exchange in ["events", "failed"] {
+        t.amqp.declare_exchange(exchange, "direct").await;
+    }
+    t.amqp
+        .declare_with("jobs", amqp_table([("x-dead-letter-exchange", amqp_string("failed"))]))
+        .await;
+    t.amqp.declare("graveyard", QueueType::Classic).await;
+    t.amqp.bind("events", "order.placed", "jobs").await;
+    t.amqp.bind("failed", "order.placed", "graveyard").await;
+    t.client.publish(to_exchange("events", "order.placed", "job")).await.unwrap();
+    let mut consumer = t.client.consume(from_queue("jobs")).await;
+
+    super::retry_after(&t.client, [&consumer.next().await], millis(10)).await.unwrap();
+    t.client.nack([&consumer.next().await], NackAction::Reject).await.unwrap();
+
+    assert_eq!(t.amqp.get("graveyard").await.data, b"job");
+}

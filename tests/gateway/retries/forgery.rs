@@ -76,3 +76,18 @@ async fn a_forged_retry_note_is_hidden_and_changes_nothing() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_retry_does_not_vouch_for_internal_headers_that_the_message_came_with() {
+    let t = with_jobs(0).await;
+    let (other, [login, _]) = another_user(&t.vhost).await;
+    let forged = amqp_table([("x-rabbitgate-parcel", AMQPValue::ByteArray(vec![].into()))]);
+    other.publish_with("", "jobs", "forged", login.with_headers(forged)).await;
+    let mut consumer = t.client.consume(from_queue("jobs")).await;
+
+    retry_after(&t.client, [&consumer.next().await], secs(1)).await.unwrap();
+    drop(consumer);
+
+    let returned = t.amqp.get("jobs").await.properties;
+    assert!(!returned.headers().as_ref().unwrap().contains_key("x-rabbitgate-parcel"));
+}

@@ -88,3 +88,24 @@ async fn pull_refuses_a_missing_queue_and_a_stream_queue() {
     assert_fails(pull(&t.client, pull_from("missing")).await, Reason::NotFound, "missing");
     assert_fails(pull(&t.client, pull_from("log")).await, Reason::Unsupported, "stream");
 }
+
+#[tokio::test]
+async fn pulling_more_than_fits_does_not_use_up_a_delivery_limit() {
+    let t = Fixture::new().await;
+    let limit = ("x-delivery-limit", lapin::types::AMQPValue::LongInt(5));
+    t.amqp.declare_with("jobs", amqp_table([("x-queue-type", amqp_string("quorum")), limit])).await;
+    for _ in 0..40 {
+        t.amqp.publish("jobs", vec![b'.'; 40_000]).await;
+    }
+    let request =
+        PullRequest { max_messages: 40, max_response_bytes: 100_000, ..pull_from("jobs") };
+
+    let mut pulled = 0;
+    eventually("every message to be pulled", async || {
+        let deliveries = pull(&t.client, request.clone()).await.unwrap();
+        t.client.ack(&deliveries).await.unwrap();
+        pulled += deliveries.len();
+        pulled == 40
+    })
+    .await;
+}

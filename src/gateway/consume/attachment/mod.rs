@@ -162,47 +162,51 @@ impl<'a> Attachment<'a> {
             let expiry = self.deadlines.first().map(|(deadline, _)| sleep_until(*deadline));
 
             tokio::select! {
-                            biased;
-                            outcome = &mut ended => return Ok(Detached::Finished(outcome)),
-                            () = &mut draining, if self.flow == Flow::Open => {
-                                self.subscription.cancel();
-                                self.flow = Flow::Cancelling;
-                            }
-                            Some(outcome) = OptionFuture::from(self.round_trip.as_mut()) => {
-                                self.round_trip = None;
-                                // A broker that has cancelled the consumer ignores its acks, and says so first.
-                                while let Some(arrival) = tokio::task::unconstrained(self.subscription.next()).now_or_never() {
-                                    self.arrive(arrival).await?;
-                                }
-                                outcome.map_err(|cause| self.explain(cause))?;
-                                self.answer_confirmed();
-            round_trip_ended = true;
-                            }
-                            Some(retried) = self.retries.next() => self.finish_retries(retried),
-                            Some(command) = commands.recv() => {
-                                self.obey(command);
-                                while let Ok(command) = commands.try_recv() {
-                                    self.obey(command);
-                                }
-                            }
-                            Some(()) = OptionFuture::from(expiry) => self.expire(),
-                            taken = &mut room, if wants_room => {
-            wants_room = false;
-                                room.set(plan.consumer.output.room());
-                                if let Err(failure) = self.hand_over(taken) {
-                                    return Ok(Detached::Finished(Err(failure)));
-                                }
-                            }
-                            arrival = self.subscription.next() => {
-                                self.arrive(arrival).await?;
-                                for _ in 0..BURST {
-                                    let Some(arrival) = self.subscription.next().now_or_never() else { break };
-                                    self.arrive(arrival).await?;
-                                }
-                                tokio::task::coop::consume_budget().await;
-                            }
-                        }
+                biased;
+                outcome = &mut ended => return Ok(Detached::Finished(outcome)),
+                () = &mut draining, if self.flow == Flow::Open => {
+                    self.subscription.cancel();
+                    self.flow = Flow::Cancelling;
+                }
+                Some(outcome) = OptionFuture::from(self.round_trip.as_mut()) => {
+                    (self.round_trip, round_trip_ended) = (None, true);
+                    // A broker that has cancelled the consumer ignores its acks, and says so first.
+                    self.take_arrivals(usize::MAX).await?;
+                    outcome.map_err(|cause| self.explain(cause))?;
+                    self.answer_confirmed();
+                }
+                Some(retried) = self.retries.next() => self.finish_retries(retried),
+                Some(command) = commands.recv() => {
+                    self.obey(command);
+                    while let Ok(command) = commands.try_recv() {
+                        self.obey(command);
+                    }
+                }
+                Some(()) = OptionFuture::from(expiry) => self.expire(),
+                taken = &mut room, if wants_room => {
+                    wants_room = false;
+                    room.set(plan.consumer.output.room());
+                    if let Err(failure) = self.hand_over(taken) {
+                        return Ok(Detached::Finished(Err(failure)));
+                    }
+                }
+                arrival = self.subscription.next() => {
+                    self.arrive(arrival).await?;
+                    self.take_arrivals(BURST).await?;
+                    tokio::task::coop::consume_budget().await;
+                }
+            }
         }
+    }
+
+    /// Only those that are there already.
+    async fn take_arrivals(&mut self, most: usize) -> Result<()> {
+        for _ in 0..most {
+            let next = tokio::task::coop::unconstrained(self.subscription.next());
+            let Some(arrival) = next.now_or_never() else { break };
+            self.arrive(arrival).await?;
+        }
+        Ok(())
     }
 
     async fn arrive(&mut self, arrival: Arrival) -> Result<()> {
@@ -226,7 +230,8 @@ impl<'a> Attachment<'a> {
                     _ => Failure::new(
                         Reason::ConsumerCancelled,
                         format!(
-                            "the broker cancelled the consumer of queue {queue}, as after its consumer timeout"
+                            "the broker cancelled the consumer of queue {queue}, as after its \
+                             consumer timeout"
                         ),
                     ),
                 })

@@ -106,7 +106,8 @@ impl Attachment<'_> {
                 if now + extension > latest {
                     let left = latest.saturating_duration_since(now).as_secs();
                     return Err(Failure::invalid(format!(
-                        "deadline is past the broker's consumer timeout (consumer_timeout), which leaves {left}s"
+                        "deadline is past the broker's consumer timeout (consumer_timeout), which \
+                         leaves {left}s"
                     )));
                 }
                 if let Some(old) = entry.deadline.replace(now + extension) {
@@ -119,7 +120,8 @@ impl Attachment<'_> {
     }
 
     pub(super) fn end(&mut self, tag: u64, ending: Ending) {
-        // A temporary queue's dead letters mean overflow, and a rejected message is discarded anyway.
+        // A temporary queue's dead letters mean overflow, and a rejected message is discarded
+        // anyway.
         let discarded = ending == Ending::Rejected && self.source.is_temporary();
         let Some(entry) = self.table.settle(tag, if discarded { Ending::Acked } else { ending })
         else {

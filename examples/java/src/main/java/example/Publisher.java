@@ -4,7 +4,6 @@ import static java.util.concurrent.TimeUnit.SECONDS;
 
 import com.google.protobuf.ByteString;
 import io.grpc.ManagedChannel;
-import io.grpc.Status;
 import io.grpc.StatusException;
 import io.grpc.stub.BlockingClientCall;
 import io.rabbitgate.v1.AmqpMessage;
@@ -60,9 +59,8 @@ public final class Publisher {
       for (PublishResult result : stream.read().getResultsList()) {
         if (result.hasFailure()) {
           Failure failure = result.getFailure();
-          throw Status.fromCodeValue(failure.getCode())
-              .withDescription(failure.getReason() + ": " + failure.getMessage())
-              .asException();
+          System.err.println(failure.getReason() + ": " + failure.getMessage());
+          System.exit(1);
         }
         confirmed++;
       }
