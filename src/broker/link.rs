@@ -243,7 +243,8 @@ impl Link {
         let mut dialling = self.dialling.lock();
         match outcome {
             Ok((at, connection)) => {
-                if !self.state().connected() && (failures > 0 || role == Role::Publish) {
+                let is_news = failures > 0 || state.ended == 0 || role == Role::Publish;
+                if is_news && !self.state().connected() {
                     let address = connection.endpoint.to_string();
                     tracing::info!(broker = self.name, address, "connected to the broker");
                 }

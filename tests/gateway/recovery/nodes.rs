@@ -74,9 +74,11 @@ async fn work_moves_to_another_node_of_the_cluster() {
     assert_recovered(&mut traffic).await;
     // A quorum queue goes on counting the consumers of a node that is down, so ask the others.
     eventually("every stream to have one consumer", async || {
-        let counts = nodes[(in_use + 1) % 3].ctl(&["list_channels", "consumer_count"]).await;
-        // One of them is the gateway's reply address.
-        counts.lines().filter(|count| *count == "1").count() == STREAMS + 1
+        let list = ["list_channels", "consumer_count", "prefetch_count"];
+        let channels = nodes[(in_use + 1) % 3].ctl(&list).await;
+        // The consumer without a prefetch is the gateway's reply address.
+        channels.lines().filter(|line| line.starts_with("1\t") && *line != "1\t0").count()
+            == STREAMS
     })
     .await;
 }
