@@ -20,6 +20,7 @@ use super::{
     connection::Connection,
     lane::Lanes,
     pool::{Lease, Pool, Role},
+    reply_address::ReplyAddresses,
     topology::TopologyChannels,
 };
 use crate::{
@@ -42,8 +43,11 @@ pub struct Link {
     state: watch::Sender<LinkState>,
     dialling: Mutex<Dialling>,
     closed: AtomicBool,
-    pools: [Pool; 4],
+    pools: [Pool; 5],
+    /// When the broker last dropped a consumer's connection through a fault of its own.
+    pub(super) crashed_at: Mutex<Option<Instant>>,
     pub(super) lanes: Lanes,
+    pub(super) reply_addresses: ReplyAddresses,
     pub(super) topology: TopologyChannels,
     pub(super) mailbox: OnceLock<Arc<Mailbox>>,
 }
@@ -101,7 +105,9 @@ impl Link {
             dialling: Mutex::default(),
             closed: AtomicBool::new(false),
             pools: Default::default(),
+            crashed_at: Mutex::default(),
             lanes: Lanes::default(),
+            reply_addresses: ReplyAddresses::default(),
             topology: TopologyChannels::default(),
             mailbox: OnceLock::new(),
         })

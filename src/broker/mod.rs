@@ -8,6 +8,7 @@ mod mailbox;
 mod management;
 mod message;
 mod pool;
+mod reply_address;
 mod subscription;
 mod topology;
 pub mod transport;

@@ -27,6 +27,8 @@ pub(super) enum Role {
     /// Many mistakes here close the whole connection, so each call has one to itself.
     Topology,
     Mailbox,
+    /// One consumer, which may be what makes the broker drop connections.
+    Suspect,
 }
 
 #[derive(Default)]
@@ -111,7 +113,8 @@ impl Pool {
             // Channels that are still closing count against the broker's limit too.
             let channels =
                 usize::from(member.connection.amqp.configuration().channel_max()) * 3 / 4;
-            let seats = if role == Role::Topology { 1 } else { channels.max(1) };
+            let seats =
+                if matches!(role, Role::Topology | Role::Suspect) { 1 } else { channels.max(1) };
             member.lent.load(Ordering::Relaxed) < seats
         })?;
         member.lent.fetch_add(1, Ordering::Relaxed);

@@ -9,7 +9,7 @@ use futures_util::{
 use lapin::options::{BasicAckOptions, BasicConsumeOptions, BasicNackOptions, BasicRejectOptions};
 
 use super::{
-    Link, Message, errors,
+    Link, Message, STREAM_OFFSET, errors,
     link::detached,
     pool::{Lease, Role},
     values::{self, short},
@@ -24,6 +24,9 @@ const TAG: &str = "rabbitgate";
 /// A channel holds back a quorum queue's settlements once 32 of its commands are unapplied, and
 /// loses them if it closes then. Fewer than this are always passed on at once.
 const SETTLEMENTS_PASSED_ON: usize = 24;
+/// A stream can hold a message that the broker fails to write out, which drops the connection of
+/// each reader in turn. For this long after such a fault, each has a connection to itself.
+const QUARANTINE: Duration = Duration::from_secs(600);
 const CLOSE_WAIT: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
@@ -80,9 +83,22 @@ struct Open {
 }
 
 impl Link {
+    /// Takes note of why a subscription was lost.
+    pub fn note_loss(&self, cause: &Failure) {
+        if cause.message.contains("INTERNAL_ERROR") {
+            *self.crashed_at.lock() = Some(tokio::time::Instant::now());
+        }
+    }
+
     /// One attempt, safe to abandon.
     pub async fn subscribe(self: &Arc<Self>, spec: SubscriptionSpec) -> Result<Subscription> {
-        let lease = Arc::new(self.lease(Role::Consume).await?);
+        let after_crash = self.crashed_at.lock().is_some_and(|at| at.elapsed() < QUARANTINE);
+        let role = if after_crash && spec.arguments.contains_key(STREAM_OFFSET) {
+            Role::Suspect
+        } else {
+            Role::Consume
+        };
+        let lease = Arc::new(self.lease(role).await?);
         detached(async move {
             let SubscriptionSpec { queue, prefetch, exclusive, arguments } = spec;
             lease.clone().round_trip(prefetch).await?;

@@ -94,6 +94,33 @@ impl FieldLimits {
     }
 }
 
+/// RabbitMQ reads some headers itself when a message enters or leaves a stream. With a value that
+/// it does not expect, it drops the connection of the publisher, or of every reader.
+pub fn check_broker_headers(headers: &Fields) -> Result<()> {
+    for (name, value) in headers.iter().filter(|(name, _)| name.starts_with("x-")) {
+        let is_text = |value: &FieldValue| value.as_text().is_some_and(|text| text.len() <= 255);
+        let needed = match (name.as_str(), &value.kind) {
+            ("x-cc", Some(Kind::ArrayValue(keys))) if keys.values.iter().all(is_text) => continue,
+            ("x-cc", _) => "must be an array of strings of up to 255 bytes",
+            ("x-stream-filter-value", _) if value.as_text().is_none() => "must be a string",
+            ("x-exchange" | "x-routing-key" | "x-basic-type", _) if !is_text(value) => {
+                "must be a string of up to 255 bytes"
+            }
+            (
+                "x-amqp-1.0-properties"
+                | "x-amqp-1.0-app-properties"
+                | "x-amqp-1.0-message-annotations",
+                _,
+            ) => "cannot be set",
+            _ => continue,
+        };
+        return Err(Failure::invalid(format!(
+            "message.headers[{name:?}] {needed}: RabbitMQ itself reads it"
+        )));
+    }
+    Ok(())
+}
+
 /// The routing keys in the CC and BCC headers.
 pub fn copied_keys(headers: &Fields) -> Result<Vec<&str>> {
     let mut keys = Vec::new();

@@ -67,6 +67,15 @@ impl Fence {
 /// Resolves to `Ok` once the message is routed and confirmed.
 pub struct Verdict(oneshot::Receiver<Result<()>>);
 
+impl Verdict {
+    /// For a message that may be unroutable, and is known to be.
+    pub fn discarded() -> Self {
+        let (verdict, answered) = oneshot::channel();
+        let _ = verdict.send(Ok(()));
+        Self(answered)
+    }
+}
+
 impl Future for Verdict {
     type Output = Result<()>;
 

@@ -24,8 +24,8 @@ const ANSWER_HEADER: &str = "x-rabbitgate-answer";
 const FORWARD_WAIT: Duration = Duration::from_secs(8);
 /// Shorter, so that the owner's own reason gets back in time.
 const ANSWER_WAIT: Duration = Duration::from_secs(7);
-/// An answer takes a few milliseconds. After this, it is worth asking whether the owner is there.
-const FIRST_DOUBT: Duration = Duration::from_millis(200);
+/// An answer takes a few milliseconds. After this, it is worth asking whether the owner has gone.
+const DOUBT_INTERVAL: Duration = Duration::from_millis(200);
 
 fn letter(
     link: &Link,
@@ -66,8 +66,10 @@ impl Gateway {
         let (mailbox, mut states) = (link.mailbox(), link.states());
         METRICS.forwarded_calls.inc();
 
+        let is_gone = |failure: &Failure| failure.reason == Reason::Unroutable;
         let exchange = async {
-            let own_address = mailbox.opened(Instant::now() + 5 * FIRST_DOUBT).await?;
+            let own_address = mailbox.opened(Instant::now() + 5 * DOUBT_INTERVAL).await?;
+            link.check_reply_address(&address).await?;
             let mut reply = mailbox.expect_reply();
             let properties = MessageProperties {
                 reply_to: Some(own_address.to_string()),
@@ -88,20 +90,10 @@ impl Gateway {
                 .ok_or_else(|| Failure::unavailable("no answer came from it"))
         };
         let vanished = async {
-            sleep(FIRST_DOUBT).await;
-            loop {
-                // One at a time, so that invented addresses cannot crowd out topology calls.
-                let mut vanished = self.consumers.vanished.lock().await;
-                if vanished.get(&address).is_some()
-                    || link
-                        .get_queue(&address)
-                        .await
-                        .is_err_and(|failure| failure.reason == Reason::NotFound)
-                {
-                    return vanished.insert(address.clone(), (), 1024);
-                }
-                drop(vanished);
-                sleep(5 * FIRST_DOUBT).await;
+            sleep(DOUBT_INTERVAL).await;
+            while !link.check_reply_address(&address).await.is_err_and(|failure| is_gone(&failure))
+            {
+                sleep(DOUBT_INTERVAL).await;
             }
         };
         let alarm = "the broker has a memory or disk alarm";
@@ -110,6 +102,7 @@ impl Gateway {
             _ = states.wait_for(|state| state.blocked()) => Err(unreachable(&alarm)),
             answer = timeout_at(deadline, exchange) => match answer {
                 Ok(Ok(CallAnswer { failure: Some(failure), .. })) => Err(failure.into()),
+                Ok(Err(failure)) if is_gone(&failure) => Err(gone()),
                 Ok(Err(failure)) if failure.reason == Reason::TooLarge => Err(failure),
                 Ok(answer) => answer.map_err(|failure| unreachable(&failure)),
                 Err(_) => Err(unreachable(&"it did not answer in time")),
@@ -150,7 +143,7 @@ impl Gateway {
             ..Default::default()
         };
         let letter = letter(&link, ANSWER_HEADER, properties, answer.encode_to_vec()).ok()?;
-        timeout_at(answer_by + FIRST_DOUBT, link.mailbox().send(message.reply_to()?, letter))
+        timeout_at(answer_by + DOUBT_INTERVAL, link.mailbox().send(message.reply_to()?, letter))
             .await
             .ok()?
             .ok()

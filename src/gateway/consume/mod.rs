@@ -52,8 +52,6 @@ pub(super) struct Consumers {
     attachments: Mutex<Attachments>,
     /// By broker, virtual host and queue.
     pulled: Mutex<Window<[String; 3], pull::Memory>>,
-    /// The addresses of replicas that are known to be gone.
-    vanished: tokio::sync::Mutex<Window<String, ()>>,
     pub running: TaskTracker,
 }
 
@@ -76,7 +74,7 @@ impl Consumers {
             streams: Mutex::default(),
             attachments: Mutex::default(),
             pulled: Mutex::default(),
-            vanished: Default::default(),
+
             running: TaskTracker::new(),
         }
     }

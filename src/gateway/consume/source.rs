@@ -234,6 +234,7 @@ impl Source {
                 },
                 Err(cause) => cause,
             };
+            plan.place.link.note_loss(&cause);
             if cause.reason != Reason::BrokerUnavailable || !plan.place.link.recovers() {
                 return Err(cause);
             }

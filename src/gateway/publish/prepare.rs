@@ -143,6 +143,7 @@ impl Session {
             trace.stamp(headers);
         }
         let header_bytes = self.gateway.limits.fields().check("message.headers", headers)?;
+        fields::check_broker_headers(headers)?;
         if !exchange.is_empty() {
             names::check_name("exchange", exchange)?;
         }
@@ -167,7 +168,14 @@ impl Session {
         let chosen =
             granted.as_ref().map_or(Chosen { key: true, copies: true }, |granted| granted.chosen);
         check_key("routing_key", routing_key, chosen.key)?;
+        let is_reply = |key: &str| exchange.is_empty() && key.starts_with(names::REPLY_PREFIX);
+        if is_reply(routing_key) && not_before.is_some() {
+            return Err(Failure::invalid("delay cannot be used with a reply address"));
+        }
         for key in fields::copied_keys(headers)? {
+            if is_reply(key) {
+                return Err(Failure::invalid("a CC or BCC header cannot name a reply address"));
+            }
             check_key("a CC or BCC header", key, chosen.copies)?;
         }
         if not_before.is_some() && !profile.settings.delays {

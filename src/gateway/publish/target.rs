@@ -20,6 +20,12 @@ pub(super) struct Target {
     not_before: Option<Timestamp>,
     publisher: Option<Arc<Publisher>>,
     failover: Option<Box<Publication>>,
+    reply: Option<Reply>,
+}
+
+/// A message for a direct reply-to address.
+struct Reply {
+    may_be_gone: bool,
 }
 
 impl Target {
@@ -31,7 +37,7 @@ impl Target {
     ) -> Self {
         let Publication { exchange, routing_key, body, properties, headers, header_bytes, .. } =
             publication;
-        // The broker cannot tell whether anyone is still behind a reply address.
+
         let is_reply = exchange.is_empty() && routing_key.starts_with(names::REPLY_PREFIX);
         let message =
             Message::new(properties.unwrap_or_default(), headers, header_bytes as usize, body);
@@ -43,6 +49,7 @@ impl Target {
             not_before: publication.not_before,
             publisher,
             failover: publication.failover,
+            reply: is_reply.then_some(Reply { may_be_gone: publication.allow_unroutable }),
         }
     }
 
@@ -66,7 +73,7 @@ impl Target {
         let link = &self.link;
         let topology = self.publisher.as_ref().and_then(|publisher| publisher.topology.as_ref());
         let undeclared = topology.filter(|topology| !topology.declared.is_current(link));
-        if undeclared.is_none() && self.not_before.is_none() {
+        if undeclared.is_none() && self.not_before.is_none() && self.reply.is_none() {
             return Ok(link.publish(self.outgoing.clone(), sending.clone()));
         }
         let start = Box::pin(async {
@@ -76,6 +83,14 @@ impl Target {
                     .ensure(link, topology.declare(link))
                     .await
                     .map_err(|failure| failure.during("declaring the publisher's topology"))?;
+            }
+            if let Some(reply) = &self.reply {
+                match link.check_reply_address(&self.outgoing.message.routing_key).await {
+                    Err(failure) if failure.reason == Reason::Unroutable && reply.may_be_gone => {
+                        return Ok(Verdict::discarded());
+                    }
+                    checked => checked?,
+                }
             }
             let outgoing = match self.not_before.filter(|time| !time::until(*time).is_zero()) {
                 Some(not_before) => Arc::new(

@@ -142,3 +142,21 @@ async fn misuse_consumers(t: &Fixture) {
     let mut reader = client.consume(from_queue_with("stream", auto_ack)).await;
     assert_eq!(body(&reader.next().await), "event");
 }
+
+#[tokio::test]
+async fn an_invented_reply_address_is_unroutable_and_drops_no_connection() {
+    let t = Fixture::new().await;
+    let bystander = Bystander::of(&t.gateway).await;
+
+    for invented in ["x", "a.b", "g2EB.AA"] {
+        let request = to_queue(&format!("amq.rabbitmq.reply-to.{invented}"), "reply");
+        assert_fails(t.client.publish(request.clone()).await, Reason::Unroutable, invented);
+        t.client.publish(PublishRequest { allow_unroutable: true, ..request }).await.unwrap();
+
+        let delivery = Delivery { ack_id: format!("{invented}~0.0.0.1"), ..Default::default() };
+        assert_fails(t.client.ack([&delivery]).await, Reason::StaleAck, "no longer held");
+    }
+
+    assert_eq!(t.gateway.metric("broker_reconnect_attempts_total{broker=\"default\"}").await, 0.0);
+    bystander.assert_undisturbed().await;
+}

@@ -4,3 +4,4 @@ mod foreign;
 mod mistakes;
 mod oversized;
 mod raw_amqp;
+mod streams;
