@@ -20,10 +20,12 @@ fn main() -> Result<(), Box<dyn Error>> {
     fs::write(out.join("contract.bin"), reflected.encode_to_vec())?;
 
     let files = CONTRACT.into_iter().chain(["internal.proto"]);
+    let mut messages = tonic_prost_build::Config::new();
+    messages.enable_type_names();
     tonic_prost_build::configure()
         .codec_path("crate::grpc::codec::Codec")
         .bytes(".")
         .btree_map(".")
-        .compile_fds(protox::compile(files, ["proto", "src/pb"])?)?;
+        .compile_fds_with_config(protox::compile(files, ["proto", "src/pb"])?, messages)?;
     Ok(())
 }

@@ -3,21 +3,16 @@
 use std::marker::PhantomData;
 
 use bytes::Buf;
-use prost::{
-    Message,
-    encoding::{DecodeContext, decode_key, skip_field},
-};
+use prost::{Message, Name};
 use tonic::{
     Status,
     codec::{self, BufferSettings, DecodeBuf},
 };
 use tonic_prost::ProstEncoder;
 
-use crate::{model::Failure, pb::Reason};
+use super::entries;
+use crate::model::Failure;
 
-/// Two bytes on the wire can decode to hundreds, so entries are counted first. This is above the
-/// longest list that any call takes.
-const MAX_ENTRIES: usize = 70_000;
 /// Most calls are small, and each gets buffers of its own.
 const FIRST_BUFFER: usize = 2048;
 const FLUSH_BYTES: usize = 32 << 10;
@@ -30,7 +25,7 @@ impl<Sent, Received> Default for Codec<Sent, Received> {
     }
 }
 
-impl<Sent: Message + 'static, Received: Message + Default + 'static> codec::Codec
+impl<Sent: Message + 'static, Received: Name + Default + 'static> codec::Codec
     for Codec<Sent, Received>
 {
     type Encode = Sent;
@@ -47,21 +42,14 @@ impl<Sent: Message + 'static, Received: Message + Default + 'static> codec::Code
     }
 }
 
-impl<Sent, Received: Message + Default> codec::Decoder for Codec<Sent, Received> {
+impl<Sent, Received: Name + Default> codec::Decoder for Codec<Sent, Received> {
     type Item = Received;
     type Error = Status;
 
     fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<Received>, Status> {
         // As `Bytes`, from which a body is sliced and not copied.
         let bytes = buffer.copy_to_bytes(buffer.remaining());
-        let entries = if bytes.len() > 2 * MAX_ENTRIES { count_entries(&bytes) } else { 0 };
-        if entries > MAX_ENTRIES {
-            let message = format!(
-                "a list in the message has {entries} entries, far past its limit (for a batch, \
-                 limits.batch_messages)"
-            );
-            return Err(Failure::new(Reason::TooLarge, message).into());
-        }
+        entries::check::<Received>(&bytes)?;
         let malformed = |error| {
             Failure::invalid(format!(
                 "the message is not valid protobuf, or nests too deep: {error}"
@@ -74,13 +62,4 @@ impl<Sent, Received: Message + Default> codec::Decoder for Codec<Sent, Received>
     fn buffer_settings(&self) -> BufferSettings {
         BufferSettings::new(FIRST_BUFFER, FLUSH_BYTES)
     }
-}
-
-fn count_entries(mut rest: &[u8]) -> usize {
-    let next = || {
-        decode_key(&mut rest)
-            .and_then(|(tag, kind)| skip_field(kind, tag, &mut rest, DecodeContext::default()))
-            .ok()
-    };
-    std::iter::from_fn(next).count()
 }

@@ -2,6 +2,7 @@
 
 mod admin;
 pub mod codec;
+mod entries;
 mod health;
 mod limited_body;
 mod listener;

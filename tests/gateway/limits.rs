@@ -200,6 +200,28 @@ async fn a_huge_list_of_empty_requests_is_refused_before_it_is_decoded() {
         .publish_batch(PublishBatchRequest { requests, ..Default::default() })
         .await;
 
-    assert_fails(outcome, Reason::TooLarge, "300000 entries");
+    assert_fails(outcome, Reason::TooLarge, "batch_messages");
     assert!(t.gateway.process.rss() < before + (32 << 20));
+}
+
+#[tokio::test]
+async fn millions_of_tiny_header_values_are_refused_before_they_are_decoded() {
+    let t = with_queue("").await;
+    let before = t.gateway.process.rss();
+    let swarm = array([array(vec![field_value::Kind::BoolValue(true); 3_000_000])]);
+
+    let outcome = t.client.publish(with_header(sized(1), "swarm", swarm)).await;
+
+    assert_fails(outcome, Reason::TooLarge, "over 500000 headers");
+    assert!(t.gateway.process.rss() < before + (48 << 20));
+}
+
+#[tokio::test]
+async fn a_body_that_is_itself_protobuf_is_not_counted_as_entries() {
+    let t = with_queue("").await;
+    let list = FieldArray { values: vec![FieldValue::default(); 1_000_000] };
+
+    t.client.publish(to_queue("jobs", prost::Message::encode_to_vec(&list))).await.unwrap();
+
+    assert_eq!(t.amqp.ready("jobs").await, 1);
 }
