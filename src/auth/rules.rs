@@ -101,6 +101,11 @@ struct Rule {
 
 impl Rule {
     fn new(rule: &ClientRule) -> Result<Self> {
+        if rule.identity.trim().is_empty() {
+            return Err(Failure::invalid(
+                "identity is missing or empty; \"*\" matches every client",
+            ));
+        }
         let by_kind = |globs: &[String]| -> Result<_> {
             let of_kind = |own: &str, other: &str| {
                 let kept = globs.iter().filter(|glob| !glob.starts_with(other));

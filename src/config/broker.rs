@@ -185,7 +185,7 @@ fn management(text: &str) -> Result<(Url, Option<Credentials>), ConfigError> {
 /// The value of one `key = value` line. Quotes around the value are not part of it.
 fn credential(file: &Path, text: &str, wanted: &str) -> Result<Option<String>, ConfigError> {
     let mut found = None;
-    for (at, line) in text.lines().map(str::trim).enumerate() {
+    for (at, line) in text.lines().flat_map(|line| line.split('\r')).map(str::trim).enumerate() {
         if line.is_empty() || line.starts_with('#') {
             continue;
         }

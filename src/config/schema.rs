@@ -198,6 +198,7 @@ impl Default for Limits {
 #[derive(Debug, Clone, PartialEq, Deserialize, Serialize)]
 #[serde(deny_unknown_fields)]
 pub struct ClientRule {
+    #[serde(default)]
     pub identity: String,
     #[serde(default)]
     pub configure: List<String>,

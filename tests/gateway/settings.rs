@@ -38,6 +38,7 @@ async fn a_bad_setting_is_named() {
         ("brokers.default.hartbeat = '5s'", "hartbeat"),
         ("clients = [{ identity = 'x', wirte = ['*'] }]", "wirte"),
         ("clients = [{ identity = 'x', write = ['[open'] }]", "clients[0]"),
+        ("clients = [{ write = ['*'] }]", "clients[0]: identity is missing"),
         ("server.listen = 'nowhere'", "listen"),
         ("server.drain_time = 'soon'", "drain_time"),
         ("limits.message_bytes = '5 parsecs'", "message_bytes"),
