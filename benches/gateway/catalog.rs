@@ -161,6 +161,12 @@ fn programs() -> Vec<Workload> {
 }
 
 fn features() -> Vec<Workload> {
+    let against_awaited = |queue_type| Workload {
+        name: "consume_against_awaited_acks",
+        baseline: Baseline::AwaitedAcks,
+        queue_type,
+        ..consume()
+    };
     vec![
         // A full buffer refuses, so a run has to fit in it.
         Workload { count: Some(15_000), ..streamed("buffered", Feature::Buffered) },
@@ -168,6 +174,8 @@ fn features() -> Vec<Workload> {
         streamed("named_publisher_field", Feature::FieldKey),
         streamed("named_publisher_cel", Feature::CelKey),
         Workload { baseline: Baseline::Http, seconds: 1.5, ..unary("unary_64_against_http", 64) },
+        against_awaited(QueueType::Classic),
+        against_awaited(QueueType::Quorum),
         consumed("consume_stream", Intake::ConsumeStream),
         consumed("auto_ack", Intake::AutoAck),
         Workload { window: 100, ..consumed("pull_100", Intake::Pull) },

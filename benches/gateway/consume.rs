@@ -116,6 +116,12 @@ impl Run<'_> {
             deliveries
                 .for_each_concurrent(None, |delivery| self.retry_once(channel, delivery))
                 .await;
+        } else if workload.baseline == Baseline::AwaitedAcks {
+            let accepting = deliveries.for_each(async |delivery| {
+                self.arrivals.record_amqp(&delivery);
+                delivery.ack(BasicAckOptions::default()).await.unwrap();
+            });
+            accepting.await;
         } else {
             let multiple = workload.baseline == Baseline::CumulativeAcks;
             let every = if multiple { workload.batch() as u64 } else { 1 };

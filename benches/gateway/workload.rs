@@ -68,6 +68,8 @@ pub enum Program {
 pub enum Baseline {
     /// lapin, which acknowledges each delivery.
     Lapin,
+    /// The same, but waiting for each ack to be written, as lapin's own examples do.
+    AwaitedAcks,
     /// lapin, with one cumulative ack for each batch.
     CumulativeAcks,
     /// The management plugin's publish API.
