@@ -43,10 +43,11 @@ pub struct Link {
     state: watch::Sender<LinkState>,
     dialling: Mutex<Dialling>,
     closed: AtomicBool,
-    pools: [Pool; 5],
+    pools: [Pool; 6],
     /// When the broker last dropped a consumer's connection through a fault of its own.
     pub(super) crashed_at: Mutex<Option<Instant>>,
     pub(super) lanes: Lanes,
+    pub(super) listing: tokio::sync::Semaphore,
     pub(super) reply_addresses: ReplyAddresses,
     pub(super) topology: TopologyChannels,
     pub(super) mailbox: OnceLock<Arc<Mailbox>>,
@@ -80,7 +81,7 @@ impl LinkState {
         self.connections -= 1;
         self.blocked -= usize::from(blocked);
         self.ended += 1;
-        self.epoch += u64::from(role == Role::Publish);
+        self.epoch += u64::from(matches!(role, Role::Publish | Role::LonePublish));
     }
 }
 
@@ -107,6 +108,7 @@ impl Link {
             pools: Default::default(),
             crashed_at: Mutex::default(),
             lanes: Lanes::default(),
+            listing: tokio::sync::Semaphore::new(super::management::CONCURRENT_LISTS),
             reply_addresses: ReplyAddresses::default(),
             topology: TopologyChannels::default(),
             mailbox: OnceLock::new(),

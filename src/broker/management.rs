@@ -18,6 +18,8 @@ use crate::{
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_RESPONSE_BYTES: usize = 128 << 20;
+/// Each holds a whole list in memory, and keeps the broker busy.
+pub(super) const CONCURRENT_LISTS: usize = 2;
 
 /// The columns of queues, exchanges and bindings together.
 #[derive(Default, Deserialize)]
@@ -135,6 +137,7 @@ impl Link {
                 .extend(path);
         }
         url.set_query(Some(COLUMNS));
+        let _turn = self.listing.acquire().await;
 
         let tls = rustls::ClientConfig::clone(&profile.tls);
         let unreachable = |error: reqwest::Error| {

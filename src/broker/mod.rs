@@ -9,6 +9,7 @@ mod management;
 mod message;
 mod pool;
 mod reply_address;
+mod shares;
 mod subscription;
 mod topology;
 pub mod transport;

@@ -23,6 +23,8 @@ const IDLE_LIFETIME: Duration = Duration::from_secs(30);
 pub(super) enum Role {
     /// An alarm freezes a connection that has published.
     Publish,
+    /// One lane, whose routing keys may make the broker drop its connection.
+    LonePublish,
     Consume,
     /// Many mistakes here close the whole connection, so each call has one to itself.
     Topology,
@@ -113,8 +115,11 @@ impl Pool {
             // Channels that are still closing count against the broker's limit too.
             let channels =
                 usize::from(member.connection.amqp.configuration().channel_max()) * 3 / 4;
-            let seats =
-                if matches!(role, Role::Topology | Role::Suspect) { 1 } else { channels.max(1) };
+            let seats = if matches!(role, Role::Topology | Role::Suspect | Role::LonePublish) {
+                1
+            } else {
+                channels.max(1)
+            };
             member.lent.load(Ordering::Relaxed) < seats
         })?;
         member.lent.fetch_add(1, Ordering::Relaxed);

@@ -8,7 +8,7 @@ use std::{sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use tokio::{sync::Semaphore, time::Instant};
 
-use super::Link;
+use super::{Link, shares::Shares};
 use crate::{
     model::{Failure, Quoted, Result, Window},
     pb::Reason,
@@ -21,21 +21,26 @@ pub(super) struct ReplyAddresses {
     known: Mutex<Window<String, (Instant, bool)>>,
     /// Few, so that invented addresses cannot crowd out topology calls.
     turns: Semaphore,
+    shares: Shares<1>,
 }
 
 impl Default for ReplyAddresses {
     fn default() -> Self {
-        Self { known: Mutex::default(), turns: Semaphore::new(2) }
+        Self { known: Mutex::default(), turns: Semaphore::new(2), shares: Shares::default() }
     }
 }
 
 impl Link {
     /// UNROUTABLE if nobody was there within the last second.
-    pub async fn check_reply_address(self: &Arc<Self>, address: &String) -> Result<()> {
-        let ReplyAddresses { known, turns } = &self.reply_addresses;
+    pub async fn check_reply_address(
+        self: &Arc<Self>,
+        address: &String,
+        asker: &str,
+    ) -> Result<()> {
+        let ReplyAddresses { known, turns, shares } = &self.reply_addresses;
         let recent = || known.lock().get(address).copied().filter(|(at, _)| at.elapsed() < MEMORY);
         let ask = async {
-            let _turn = turns.acquire().await;
+            let _turn = (shares.place_for(asker).await, turns.acquire().await);
             if let Some((_, exists)) = recent() {
                 return Ok(exists);
             }

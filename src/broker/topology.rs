@@ -11,7 +11,7 @@ use lapin::{
 };
 use parking_lot::Mutex;
 use tokio::{
-    sync::Semaphore,
+    sync::{OwnedSemaphorePermit, Semaphore},
     time::{Instant, timeout},
 };
 
@@ -19,6 +19,7 @@ use super::{
     Link, UNSENT_WAIT,
     link::detached,
     pool::{Lease, Role},
+    shares::Shares,
     values::{short, to_table},
 };
 use crate::{
@@ -37,6 +38,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub(super) struct TopologyChannels {
     turns: Arc<Semaphore>,
+    shares: Shares<{ CONNECTIONS - 2 }>,
     idle: Mutex<Vec<Lease>>,
     /// When a queue of no stated type last refused a delivery limit.
     defaults_to_classic: Mutex<Option<Instant>>,
@@ -46,6 +48,7 @@ impl Default for TopologyChannels {
     fn default() -> Self {
         Self {
             turns: Arc::new(Semaphore::new(CONNECTIONS)),
+            shares: Shares::default(),
             idle: Mutex::default(),
             defaults_to_classic: Mutex::default(),
         }
@@ -64,6 +67,17 @@ fn stats(queue: lapin::Queue) -> QueueStats {
 }
 
 impl Link {
+    /// Held during a caller's topology call, so that a crowd of them queues behind its own kind.
+    /// In an outage each fails after its own wait, and not one after the other.
+    pub async fn topology_place(&self, owner: &str) -> Option<OwnedSemaphorePermit> {
+        let mut states = self.states();
+        tokio::select! {
+            biased;
+            place = self.topology.shares.place_for(owner) => place,
+            _ = states.wait_for(|state| !state.connected()) => None,
+        }
+    }
+
     async fn on_channel<T: Send + 'static>(
         self: &Arc<Self>,
         call: impl for<'a> FnOnce(&'a Channel) -> BoxFuture<'a, lapin::Result<T>> + Send + 'static,

@@ -40,7 +40,7 @@ impl Gateway {
     ) -> Result<pb::ListQueuesResponse> {
         let (grants, place) = (call.caller.grants()?, self.place_of(request.broker.as_ref())?);
         grants.scope(place.scope())?;
-        let mut queues = place.link.list_queues().await?;
+        let mut queues = call.ask(place.link.list_queues(), &place.link).await?;
         queues.retain(|(queue, _)| grants.can_see(place.scope(), Kind::Queue, &queue.name));
         let (queues, next_page_token) =
             page(queues, |(queue, _)| &queue.name, request.page_size, &request.page_token);
@@ -57,7 +57,7 @@ impl Gateway {
     ) -> Result<pb::ListExchangesResponse> {
         let (grants, place) = (call.caller.grants()?, self.place_of(request.broker.as_ref())?);
         grants.scope(place.scope())?;
-        let mut exchanges = place.link.list_exchanges().await?;
+        let mut exchanges = call.ask(place.link.list_exchanges(), &place.link).await?;
         exchanges.retain(|exchange| grants.can_see(place.scope(), Kind::Exchange, &exchange.name));
         let (exchanges, next_page_token) =
             page(exchanges, |exchange| &exchange.name, request.page_size, &request.page_token);
@@ -84,7 +84,7 @@ impl Gateway {
         names::check_name(if kind == Kind::Queue { "queue" } else { "exchange" }, name)?;
         grants.inspect(place.scope(), kind, name)?;
 
-        let mut bindings = place.link.list_bindings(&of).await?;
+        let mut bindings = call.ask(place.link.list_bindings(&of), &place.link).await?;
         // Every queue is bound to the default exchange, and that can be neither made nor undone.
         bindings.retain(|binding| {
             let (kind, name) = kind_and_name(&binding.destination);

@@ -41,11 +41,16 @@ fn check_onward_route(
 }
 
 impl Call {
-    async fn ask<T>(
+    /// Waits for the caller's turn, and answers by its deadline.
+    pub(super) async fn ask<T>(
         &self,
         question: impl Future<Output = Result<T>>,
         link: &crate::broker::Link,
     ) -> Result<T> {
+        let question = async {
+            let _place = link.topology_place(self.caller.owner()).await;
+            question.await
+        };
         let Some(answer_by) = self.answer_by else { return question.await };
         let before = link.state();
         timeout_at(answer_by, question).await.unwrap_or_else(|_| {

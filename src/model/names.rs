@@ -55,6 +55,14 @@ pub fn check_name(field: &str, name: &str) -> Result<()> {
     Ok(())
 }
 
+/// Whether RabbitMQ 4.2 would drop the connection over quoting both, as it does where its topic
+/// permissions refuse the key.
+pub fn is_unquotable_route(exchange: &str, key: &str) -> bool {
+    !exchange.is_empty()
+        && exchange.len() + key.len() > NON_ASCII_NAME_BYTES
+        && !(exchange.is_ascii() && key.is_ascii())
+}
+
 pub fn is_internal_header(name: &str) -> bool {
     name.get(..INTERNAL_HEADER_PREFIX.len())
         .is_some_and(|start| start.eq_ignore_ascii_case(INTERNAL_HEADER_PREFIX))

@@ -179,5 +179,5 @@ async fn a_broker_that_answers_nothing_cannot_prevent_the_exit() {
     relay.stall(Direction::Both);
     t.gateway.process.signal("TERM");
 
-    assert_exits_cleanly(&mut t.gateway, secs(15)).await;
+    assert_exits_cleanly(&mut t.gateway, secs(5)).await;
 }

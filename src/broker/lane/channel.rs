@@ -43,6 +43,8 @@ const PROPERTIES_ROOM: usize = 2700;
 pub(super) struct Channel {
     link: Arc<Link>,
     lease: Arc<Lease>,
+    /// Whether the connection is its own.
+    alone: bool,
     lost: BoxFuture<'static, Failure>,
     in_flight: InFlight<Sent>,
     /// Whether the exchange has taken a publish here, and with which keys.
@@ -66,12 +68,14 @@ struct Trial {
 enum Emptying {
     ToRenew { until: Instant },
     ConfirmOverdue,
+    ToGoAlone,
 }
 
 impl Channel {
-    pub async fn open(link: Arc<Link>) -> Result<Box<Self>> {
+    pub async fn open(link: Arc<Link>, alone: bool) -> Result<Box<Self>> {
+        let role = if alone { Role::LonePublish } else { Role::Publish };
         let attempt = || async {
-            let lease = link.lease(Role::Publish).await?;
+            let lease = link.lease(role).await?;
             lease.call(lease.channel.confirm_select(Default::default())).await.map(|()| lease)
         };
         let lease = link.patiently(Instant::now() + 2 * UNSENT_WAIT, attempt).await?;
@@ -79,6 +83,7 @@ impl Channel {
         Ok(Box::new(Self {
             link,
             lease: lease.into(),
+            alone,
             lost: async move { connection.lost().await }.boxed(),
             in_flight: InFlight::default(),
             proven: false,
@@ -112,8 +117,10 @@ impl Channel {
             if let Some(cause) = self.in_flight.items().next().and_then(|sent| sent.loss()) {
                 return Poll::Ready(cause.clone());
             }
-            if !waiting.is_empty() {
-                self.consider_renewal();
+            match waiting.front() {
+                Some(job) if self.is_unfit_for(job) => self.emptying = Some(Emptying::ToGoAlone),
+                Some(_) => self.consider_renewal(),
+                None => {}
             }
             match (self.is_busy(), self.emptying.is_some()) {
                 (false, _) if !self.lease.is_open() => return Poll::Ready(self.link.unreachable()),
@@ -124,6 +131,10 @@ impl Channel {
                 _ => return self.lost.poll_unpin(cx),
             }
         }
+    }
+
+    fn is_unfit_for(&self, job: &Job) -> bool {
+        !self.alone && job.endangers_connection()
     }
 
     fn consider_renewal(&mut self) {
@@ -155,6 +166,7 @@ impl Channel {
                 || (doubts_keys && self.proven_keys.get(key).is_none());
             if (on_trial && !self.has_only_old(now, BYSTANDER_GRACE))
                 || self.in_flight.has_lookalike(job.as_ref())
+                || self.is_unfit_for(job)
             {
                 break;
             }
@@ -244,7 +256,12 @@ impl Channel {
         self.judge_all();
         let mut unconfirmed = self.in_flight.abandon();
         let precise = unconfirmed.iter().filter_map(Sent::loss).find(|loss| !loss.is_transient());
-        let cause = precise.cloned().unwrap_or(cause);
+        let mut cause = precise.cloned().unwrap_or(cause);
+        if cause.message.ends_with("INTERNAL_ERROR")
+            && unconfirmed.iter().any(|sent| sent.job.endangers_connection())
+        {
+            cause = Failure::denied("the broker refused write access to topic with that key");
+        }
         let about_key = cause.message.contains("access to topic");
         if about_key {
             *self.link.lanes.key_refused_at.lock() = Some(Instant::now());

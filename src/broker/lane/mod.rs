@@ -23,11 +23,12 @@ use tokio::{
 };
 
 use super::{Link, Message};
-use crate::model::{Failure, Result};
+use crate::model::{Failure, Result, names};
 
 /// How long an unsent publish, or any other call, waits for a connection.
 pub const UNSENT_WAIT: Duration = Duration::from_secs(5);
 const MAX_LANES: usize = 2048;
+const MAX_LONE_LANES: usize = 64;
 
 /// A message with the permits that bound what is in flight. They are held until its confirm, even
 /// if the caller has left, and so they also bound each lane's queue.
@@ -97,6 +98,10 @@ struct Job {
 }
 
 impl Job {
+    fn endangers_connection(&self) -> bool {
+        names::is_unquotable_route(&self.as_ref().exchange, &self.as_ref().routing_key)
+    }
+
     /// Only the first answer counts.
     fn answer(&mut self, verdict: Result<()>) {
         let Some(caller) = self.verdict.take() else { return };
@@ -121,6 +126,8 @@ pub(super) struct Lanes {
     /// The largest body that the broker has taken. It never announces its limit.
     proven_size: AtomicUsize,
     key_refused_at: Mutex<Option<Instant>>,
+    /// Each lane that has a connection to itself holds a clone.
+    lone: Arc<()>,
 }
 
 impl Link {

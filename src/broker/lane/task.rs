@@ -15,7 +15,7 @@ use tokio::{
     time::{Instant, sleep},
 };
 
-use super::{Job, MAX_LANES, UNSENT_WAIT, channel::Channel};
+use super::{Job, MAX_LANES, MAX_LONE_LANES, UNSENT_WAIT, channel::Channel};
 use crate::{
     broker::Link,
     model::{Failure, Result},
@@ -35,10 +35,11 @@ struct Lane {
     link: Arc<Link>,
     state: State,
     waiting: VecDeque<Job>,
+    lone: Option<Arc<()>>,
 }
 
 pub(super) async fn run(link: Arc<Link>, exchange: String, mut jobs: mpsc::UnboundedReceiver<Job>) {
-    let mut lane = Lane { link, state: State::Closed, waiting: VecDeque::new() };
+    let mut lane = Lane { link, state: State::Closed, waiting: VecDeque::new(), lone: None };
     let (mut timer, mut idle) = (pin!(sleep(TICK)), false);
     loop {
         tokio::select! {
@@ -87,7 +88,11 @@ impl Lane {
         }
         match &mut self.state {
             State::Closed if self.waiting.is_empty() => return Poll::Pending,
-            State::Closed => self.state = State::Opening(Channel::open(self.link.clone()).boxed()),
+            State::Closed => {
+                self.go_alone_if_needed();
+                let opening = Channel::open(self.link.clone(), self.lone.is_some());
+                self.state = State::Opening(opening.boxed());
+            }
             State::Opening(opening) => match ready!(opening.poll_unpin(cx)) {
                 Ok(channel) => self.state = State::Open(channel),
                 Err(failure) => {
@@ -101,6 +106,20 @@ impl Lane {
             }
         }
         Poll::Ready(())
+    }
+
+    fn go_alone_if_needed(&mut self) {
+        if self.lone.is_some() || !self.waiting.iter().any(Job::endangers_connection) {
+            return;
+        }
+        if Arc::strong_count(&self.link.lanes.lone) <= MAX_LONE_LANES {
+            self.lone = Some(self.link.lanes.lone.clone());
+            return;
+        }
+        let failure = Failure::limit(format!(
+            "{MAX_LONE_LANES} other exchanges have long routing keys that are not ASCII under way"
+        ));
+        self.refuse_waiting(&failure, Job::endangers_connection);
     }
 
     fn give_up_channel(&mut self, cause: Failure) {

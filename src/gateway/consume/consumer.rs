@@ -238,6 +238,11 @@ impl Consumer {
         let _ = self.mailbox.opened(Instant::now() + ADDRESS_WAIT).await;
     }
 
+    /// Resolves once the ids given so far name an address where nobody is.
+    pub fn address_moved(&self) -> impl Future<Output = ()> + '_ {
+        self.mailbox.moved_from(self.mailbox.address())
+    }
+
     pub fn id(&self) -> String {
         self.with_address(&self.key)
     }

@@ -1,6 +1,9 @@
 //! Calls between replicas, through the default broker's direct reply-to.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use prost::Message as _;
 use tokio::{
@@ -65,11 +68,13 @@ impl Gateway {
         })?;
         let (mailbox, mut states) = (link.mailbox(), link.states());
         METRICS.forwarded_calls.inc();
+        self.consumers.has_peers.store(true, Ordering::Relaxed);
 
+        let check_address = || link.check_reply_address(&address, call.caller.owner());
         let is_gone = |failure: &Failure| failure.reason == Reason::Unroutable;
         let exchange = async {
             let own_address = mailbox.opened(Instant::now() + 5 * DOUBT_INTERVAL).await?;
-            link.check_reply_address(&address).await?;
+            check_address().await?;
             let mut reply = mailbox.expect_reply();
             let properties = MessageProperties {
                 reply_to: Some(own_address.to_string()),
@@ -91,8 +96,7 @@ impl Gateway {
         };
         let vanished = async {
             sleep(DOUBT_INTERVAL).await;
-            while !link.check_reply_address(&address).await.is_err_and(|failure| is_gone(&failure))
-            {
+            while !check_address().await.is_err_and(|failure| is_gone(&failure)) {
                 sleep(DOUBT_INTERVAL).await;
             }
         };
@@ -128,6 +132,7 @@ impl Gateway {
     async fn answer_replica(self: Arc<Self>, link: Arc<Link>, message: Arc<Message>) -> Option<()> {
         let ForwardedCall { names, call: request } =
             ForwardedCall::decode(message.body.clone()).ok()?;
+        self.consumers.has_peers.store(true, Ordering::Relaxed);
         let caller = Arc::new(Caller::new(Identity::new(names)?, self.rules.clone()));
         let answer_by = Instant::now() + ANSWER_WAIT;
         let call =

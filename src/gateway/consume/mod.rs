@@ -20,7 +20,11 @@ mod subscriptions;
 mod temporary;
 mod unsettled;
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
@@ -46,6 +50,8 @@ const REMEMBERED: usize = 4096;
 pub(super) struct Consumers {
     /// New at every start, so that an id from an earlier run is known to be stale.
     replica: String,
+    /// Whether any call has been forwarded, from here or to here.
+    has_peers: AtomicBool,
     idle_notice_interval: Duration,
     storage: Arc<Storage>,
     streams: Mutex<HashMap<String, Arc<Consumer>>>,
@@ -66,6 +72,7 @@ impl Consumers {
     pub fn new(server: &Server, limits: &Limits) -> Self {
         Self {
             replica: names::random_id()[..12].into(),
+            has_peers: false.into(),
             idle_notice_interval: server.idle_notice_interval,
             storage: Storage::new(
                 server.data_dir.clone().unwrap_or_else(std::env::temp_dir),
@@ -74,7 +81,6 @@ impl Consumers {
             streams: Mutex::default(),
             attachments: Mutex::default(),
             pulled: Mutex::default(),
-
             running: TaskTracker::new(),
         }
     }

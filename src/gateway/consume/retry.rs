@@ -71,10 +71,11 @@ impl Plan {
     /// Checked against the rules in force.
     pub fn dead_letter_queue(&self) -> Result<String> {
         let policy = &self.options.retry;
-        let name = if policy.names_its_queue() {
-            policy.dead_letter_queue.clone()
-        } else {
-            format!("{}.dead", self.options.origin.name())
+        let name = match self.options.origin.name() {
+            _ if policy.names_its_queue() => policy.dead_letter_queue.clone(),
+            // The broker lets nobody declare a name with its own prefix.
+            origin if origin.starts_with("amq.") => format!("dead.{origin}"),
+            origin => format!("{origin}.dead"),
         };
         names::check_name("retry.dead_letter_queue", &name)?;
         if name.starts_with(names::REPLY_PREFIX) {

@@ -78,6 +78,10 @@ impl<T> Unsettled<T> {
         self.handed
     }
 
+    pub fn handed_tags(&self) -> Vec<u64> {
+        self.entries.keys().copied().take(self.handed).collect()
+    }
+
     pub fn waiting(&self) -> usize {
         self.entries.len() - self.handed
     }

@@ -4,21 +4,29 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::{
-    sync::Semaphore,
+    sync::{Semaphore, SemaphorePermit},
     time::{Instant, timeout_at},
 };
 
 use super::RETURN_HEADER;
 use crate::{broker::Message, pb::FieldValue};
 
-const UNCONFIRMED_PER_TARGET: usize = 128;
+/// A message takes one place for each of these, and at least one.
+const PLACE_BYTES: usize = 32 << 10;
+const PLACES_PER_KEY: usize = 128;
+/// Any number of an exchange's keys can lead to the same queue.
+const PLACES_PER_EXCHANGE: usize = 256;
 /// A target that has confirmed nothing for this long is stuck.
 const PATIENCE: Duration = Duration::from_millis(500);
 
+/// An exchange, and one of its keys or all of them.
+type Name = (String, Option<String>);
+
 #[derive(Default)]
-pub(super) struct Targets(Mutex<HashMap<(String, String), Arc<Target>>>);
+pub(super) struct Targets(Mutex<HashMap<Name, Arc<Target>>>);
 
 struct Target {
+    places: usize,
     room: Semaphore,
     last_progress: Mutex<Instant>,
 }
@@ -34,34 +42,48 @@ pub(super) fn target_of(message: &Message) -> (String, String) {
 impl Targets {
     /// Runs `send` when the message's target has room. `None` if it is stuck, and nothing was sent.
     pub async fn in_turn<T>(&self, message: &Message, send: impl Future<Output = T>) -> Option<T> {
-        let target = {
-            let mut targets = self.0.lock();
-            if targets.len() == targets.capacity() {
-                targets.retain(|_, target| Arc::strong_count(target) > 1);
-            }
-            let fresh = || {
-                Target {
-                    room: Semaphore::new(UNCONFIRMED_PER_TARGET),
-                    last_progress: Instant::now().into(),
-                }
-                .into()
-            };
-            targets.entry(target_of(message)).or_insert_with(fresh).clone()
-        };
-        if target.room.available_permits() == UNCONFIRMED_PER_TARGET {
-            *target.last_progress.lock() = Instant::now();
+        let (exchange, key) = target_of(message);
+        let mut targets = vec![self.target((exchange.clone(), Some(key)), PLACES_PER_KEY)];
+        if !exchange.is_empty() {
+            targets.push(self.target((exchange, None), PLACES_PER_EXCHANGE));
         }
-        let mut turn = std::pin::pin!(target.room.acquire());
-        let _turn = loop {
-            let seen = *target.last_progress.lock();
+        let mut turns = Vec::new();
+        for target in &targets {
+            turns.push(target.turn(message.body.len()).await?);
+        }
+        let outcome = send.await;
+        targets.iter().for_each(|target| *target.last_progress.lock() = Instant::now());
+        Some(outcome)
+    }
+
+    fn target(&self, name: Name, places: usize) -> Arc<Target> {
+        let mut targets = self.0.lock();
+        if targets.len() == targets.capacity() {
+            targets.retain(|_, target| Arc::strong_count(target) > 1);
+        }
+        let fresh = || Target {
+            places,
+            room: Semaphore::new(places),
+            last_progress: Instant::now().into(),
+        };
+        targets.entry(name).or_insert_with(|| fresh().into()).clone()
+    }
+}
+
+impl Target {
+    async fn turn(&self, bytes: usize) -> Option<SemaphorePermit<'_>> {
+        if self.room.available_permits() == self.places {
+            *self.last_progress.lock() = Instant::now();
+        }
+        let wanted = bytes.div_ceil(PLACE_BYTES).clamp(1, PLACES_PER_KEY);
+        let mut turn = std::pin::pin!(self.room.acquire_many(wanted as u32));
+        loop {
+            let seen = *self.last_progress.lock();
             match timeout_at(seen + PATIENCE, &mut turn).await {
-                Ok(turn) => break turn,
-                Err(_) if *target.last_progress.lock() == seen => return None,
+                Ok(turn) => return turn.ok(),
+                Err(_) if *self.last_progress.lock() == seen => return None,
                 Err(_) => {}
             }
-        };
-        let outcome = send.await;
-        *target.last_progress.lock() = Instant::now();
-        Some(outcome)
+        }
     }
 }

@@ -26,6 +26,7 @@ pub(super) struct Target {
 /// A message for a direct reply-to address.
 struct Reply {
     may_be_gone: bool,
+    sender: String,
 }
 
 impl Target {
@@ -49,7 +50,10 @@ impl Target {
             not_before: publication.not_before,
             publisher,
             failover: publication.failover,
-            reply: is_reply.then_some(Reply { may_be_gone: publication.allow_unroutable }),
+            reply: is_reply.then_some(Reply {
+                may_be_gone: publication.allow_unroutable,
+                sender: publication.owner,
+            }),
         }
     }
 
@@ -85,7 +89,8 @@ impl Target {
                     .map_err(|failure| failure.during("declaring the publisher's topology"))?;
             }
             if let Some(reply) = &self.reply {
-                match link.check_reply_address(&self.outgoing.message.routing_key).await {
+                let address = &self.outgoing.message.routing_key;
+                match link.check_reply_address(address, &reply.sender).await {
                     Err(failure) if failure.reason == Reason::Unroutable && reply.may_be_gone => {
                         return Ok(Verdict::discarded());
                     }

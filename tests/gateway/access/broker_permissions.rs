@@ -2,7 +2,7 @@
 
 use rabbitgate::pb::*;
 
-use crate::support::*;
+use crate::{support::*, traffic::Bystander};
 
 /// The gateway logs in as a user with these configure, write and read patterns.
 async fn as_user(patterns: [&str; 3]) -> Fixture {
@@ -43,8 +43,8 @@ async fn what_the_broker_refuses_is_access_denied() {
     assert_fails(t.client.try_consume(from_queue("jobs")).await, Reason::AccessDenied, "jobs");
 }
 
-#[tokio::test]
-async fn a_key_that_topic_permissions_refuse_is_parked_and_the_rest_arrive() {
+/// The broker lets the gateway's user publish to `amq.topic` only with keys that start with `open`.
+async fn with_topic_permissions() -> Fixture {
     let vhost = Vhost::new().await;
     let user = vhost.user("secret", [".*"; 3]).await;
     let only_open = serde_json::json!({ "exchange": "amq.topic", "write": "^open", "read": ".*" });
@@ -53,6 +53,27 @@ async fn a_key_that_topic_permissions_refuse_is_parked_and_the_rest_arrive() {
     let t = Fixture::of(launch.start().await, vhost).await;
     t.amqp.declare("events", QueueType::Classic).await;
     t.amqp.bind("amq.topic", "#", "events").await;
+    t
+}
+
+#[tokio::test]
+async fn a_refused_key_that_is_long_and_not_ascii_drops_no_shared_connection() {
+    let t = with_topic_permissions().await;
+    let bystander = Bystander::of(&t.gateway).await;
+    let long = |start: &str| to_exchange("amq.topic", &format!("{start}{}", "é".repeat(120)), "x");
+
+    assert_fails(t.client.publish(long("closed")).await, Reason::AccessDenied, "topic");
+    t.client.publish(crate::outbox::stored(long("closed"))).await.unwrap();
+    t.client.publish(long("open")).await.unwrap();
+
+    t.gateway.wait_for_metric("outbox_parked_messages", 1.0).await;
+    assert_eq!(t.amqp.ready("events").await, 1);
+    bystander.assert_undisturbed().await;
+}
+
+#[tokio::test]
+async fn a_key_that_topic_permissions_refuse_is_parked_and_the_rest_arrive() {
+    let t = with_topic_permissions().await;
     let key = |number| if number == 50 { "closed" } else { "open" };
     let requests = (0..100).map(|number| to_exchange("amq.topic", key(number), number.to_string()));
 

@@ -171,3 +171,31 @@ async fn a_bad_request_fails_the_call_and_declares_nothing() {
 
     assert!(t.vhost.list("queues").await.is_empty());
 }
+
+#[tokio::test]
+async fn a_client_that_acks_each_response_in_turn_keeps_getting_batches() {
+    const BACKLOG: usize = 2000;
+    let t = Fixture::new().await;
+    t.amqp.declare("jobs", QueueType::Classic).await;
+    let mut consumer = t.client.consume(from_queue_with("jobs", prefetch(64))).await;
+    // The worst state: the whole prefetch as responses of one.
+    let mut singles = Vec::new();
+    for _ in 0..64 {
+        t.amqp.publish("jobs", "alone").await;
+        singles.extend(next_batch(&mut consumer).await);
+    }
+    t.amqp.fill("jobs", BACKLOG).await;
+    t.client.ack(&singles[..2]).await.unwrap();
+    for single in singles[2..].chunks(1) {
+        t.client.ack(single).await.unwrap();
+    }
+
+    let (mut received, mut responses) = (0, 0);
+    while received < BACKLOG {
+        let response = next_batch(&mut consumer).await;
+        t.client.ack(&response).await.unwrap();
+        (received, responses) = (received + response.len(), responses + 1);
+    }
+
+    assert!(responses < BACKLOG / 2, "{responses} responses");
+}

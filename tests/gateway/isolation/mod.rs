@@ -1,6 +1,7 @@
 //! No caller, and no message from another AMQP client, can hurt anybody else.
 
 mod foreign;
+mod frozen;
 mod mistakes;
 mod oversized;
 mod raw_amqp;

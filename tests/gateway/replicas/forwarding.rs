@@ -203,3 +203,27 @@ async fn a_forwarded_call_is_obeyed_only_from_the_gateways_own_user() {
     adding.replay(&t.amqp, BasicProperties::default().with_user_id("guest".into())).await;
     assert_eq!(body(&consumer.next().await), "one");
 }
+
+#[tokio::test]
+async fn a_delivery_whose_reply_address_has_gone_comes_again() {
+    let vhost = Vhost::new().await;
+    let relay = Relay::to(vhost.rabbit.port).await;
+    let steady = format!("brokers.steady.urls = ['{}']", vhost.url());
+    let rule = "clients = [{ identity = '*', read = ['*'], brokers = ['*'] }]";
+    let launch = Gateway::on(&vhost.url_via(relay.port)).settings(&steady).settings(rule);
+    let t = Fixture::of(launch.start().await, vhost).await;
+    let other = replica_of(&t.gateway, &t.vhost.url()).await;
+    t.amqp.declare("jobs", QueueType::Classic).await;
+    t.amqp.fill("jobs", 2).await;
+    let broker = Some(Broker { name: "steady".into(), vhost: None });
+    let mut consumer = t.client.consume(ConsumeRequest { broker, ..from_queue("jobs") }).await;
+    let held = consumer.take(2).await;
+    other.client().ack(&held[..1]).await.unwrap();
+
+    relay.cut();
+
+    let again = consumer.next().await;
+    assert_eq!((body(&again), again.redelivered), ("1", true));
+    assert_fails(other.client().ack(&held[1..]).await, Reason::StaleAck, "");
+    other.client().ack([&again]).await.unwrap();
+}

@@ -17,7 +17,7 @@ const PARKED: &str = "rabbitgate.parked";
 /// The promised second, and one more for a machine that is busy with other tests.
 const LATENESS: Duration = secs(2);
 
-fn delayed(delay: Duration, request: PublishRequest) -> PublishRequest {
+pub fn delayed(delay: Duration, request: PublishRequest) -> PublishRequest {
     PublishRequest { delay: proto_duration(delay), ..request }
 }
 

@@ -142,3 +142,16 @@ async fn a_full_temporary_queue_drops_its_oldest_and_the_stream_is_told() {
     assert!(notice.messages_missed);
     assert_eq!(notice.failure.unwrap().reason(), Reason::LimitReached);
 }
+
+#[tokio::test]
+async fn the_last_attempt_from_one_of_the_brokers_own_exchanges_has_a_dead_letter_queue() {
+    let t = Fixture::new().await;
+    let retry = Some(RetryPolicy { max_attempts: 1, ..Default::default() });
+    let options = Some(ConsumeOptions { retry, ..Default::default() });
+    let mut consumer = t.client.consume(ConsumeRequest { options, ..everything() }).await;
+    announce(&t, "doomed").await;
+
+    t.client.nack([&consumer.next().await], NackAction::Retry).await.unwrap();
+
+    assert_eq!(t.amqp.drain_bodies("dead.amq.topic").await, ["doomed"]);
+}

@@ -109,3 +109,14 @@ async fn pulling_more_than_fits_does_not_use_up_a_delivery_limit() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn in_an_outage_a_pull_gets_its_reason_before_its_deadline() {
+    let (t, relay) = crate::relayed::broker_behind_relay("").await;
+    relay.refuse();
+    t.gateway.wait_for_health("broker", false).await;
+
+    let outcome = t.client.consumer().pull(with_deadline(pull_from("jobs"), secs(3))).await;
+
+    assert_fails(outcome, Reason::BrokerUnavailable, "");
+}

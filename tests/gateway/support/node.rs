@@ -135,6 +135,15 @@ impl Node {
         self.ctl(&["set_vm_memory_high_watermark", if raised { "0" } else { "0.6" }]).await;
     }
 
+    /// Leaves a classic queue taking messages and calls, and answering none.
+    pub async fn freeze_queue(&self, vhost: &str, queue: &str) {
+        let name = format!(r#"rabbit_misc:r(<<"{vhost}">>, queue, <<"{queue}">>)"#);
+        let code = format!(
+            "{{ok, Q}} = rabbit_amqqueue:lookup({name}), sys:suspend(amqqueue:get_pid(Q))."
+        );
+        self.ctl(&["eval", &code]).await;
+    }
+
     async fn script(&self, verb: &str, arguments: &[&str]) -> String {
         let mut command = self.command(verb);
         command.args(arguments);

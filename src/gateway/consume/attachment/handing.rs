@@ -19,6 +19,7 @@ impl Attachment<'_> {
         let plan = self.source.plan.clone();
         let (options, now) = (&plan.options, Instant::now());
         let prefix = plan.consumer.with_address(&self.key);
+        self.gathering.reset();
         let (mut deliveries, mut bytes) = (Vec::<Delivery>::new(), 0);
         while deliveries.len() < options.max_batch
             && bytes < FULL_RESPONSE

@@ -1,5 +1,6 @@
 //! One channel of a source. This task alone touches the channel and its unsettled deliveries.
 
+mod gathering;
 mod handing;
 mod settling;
 
@@ -15,7 +16,10 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use self::settling::{Retried, Waiter};
+use self::{
+    gathering::Gathering,
+    settling::{Retried, Waiter},
+};
 use super::{
     Held,
     source::Source,
@@ -66,6 +70,7 @@ pub(super) struct Attachment<'a> {
     deadlines: BTreeSet<(Instant, u64)>,
     /// What one response may still hold. Only a Pull ever uses it up.
     bytes_left: usize,
+    gathering: Gathering,
     retries: FuturesUnordered<BoxFuture<'static, Retried>>,
     /// Those whose frames went before the round trip that is under way, and those after it.
     confirming: Vec<Waiter>,
@@ -93,6 +98,7 @@ impl<'a> Attachment<'a> {
             flow: Flow::Open,
             table: Unsettled::default(),
             deadlines: BTreeSet::new(),
+            gathering: Gathering::default(),
             retries: FuturesUnordered::new(),
             confirming: Vec::new(),
             waiting: Vec::new(),
@@ -126,6 +132,7 @@ impl<'a> Attachment<'a> {
         let (plan, handle) = (self.source.plan.clone(), self.source.handle.clone());
         let mut draining = std::pin::pin!(handle.draining.cancelled());
         let mut room = std::pin::pin!(plan.consumer.output.room());
+        let mut address_moved = std::pin::pin!(plan.consumer.address_moved());
         let (mut wants_room, mut round_trip_ended) = (false, false);
         loop {
             // A Pull takes what was already on its way, because a requeue counts as a delivery.
@@ -148,11 +155,17 @@ impl<'a> Attachment<'a> {
                     return Ok(Detached::Finished(Ok(())));
                 }
             }
-            // While the broker is busy with earlier acks, deliveries gather. Under load that makes
-            // for few, large responses and ack calls; with no load there is nothing to wait for.
-            let gathering = !std::mem::take(&mut round_trip_ended)
-                && self.round_trip.is_some()
-                && self.table.waiting() < usize::from(plan.options.prefetch) / 4;
+            // Deliveries gather while the broker is busy with earlier acks, or the client with most
+            // of its prefetch. Under load that makes for few, large responses and ack calls; with
+            // no load there is nothing to wait for.
+            let prefetch = usize::from(plan.options.prefetch);
+            let are_few =
+                could_hand && self.table.waiting() < plan.options.max_batch.min(prefetch / 4);
+            let broker_is_busy =
+                !std::mem::take(&mut round_trip_ended) && self.round_trip.is_some();
+            let client_is_busy = self.table.handed() > prefetch / 2;
+            let gathered = (are_few && client_is_busy).then(|| self.gathering.deadline()).flatten();
+            let gathering = gathered.is_some() || (are_few && broker_is_busy);
             // A place in line for room is kept across turns, or a busy source would starve.
             let could_hand = could_hand && (wants_room || !gathering);
             if wants_room && !could_hand {
@@ -175,6 +188,10 @@ impl<'a> Attachment<'a> {
                     outcome.map_err(|cause| self.explain(cause))?;
                     self.answer_confirmed();
                 }
+                () = &mut address_moved => {
+                    address_moved.set(plan.consumer.address_moved());
+                    self.take_back_unreachable()?;
+                }
                 Some(retried) = self.retries.next() => self.finish_retries(retried),
                 Some(command) = commands.recv() => {
                     self.obey(command);
@@ -183,6 +200,7 @@ impl<'a> Attachment<'a> {
                     }
                 }
                 Some(()) = OptionFuture::from(expiry) => self.expire(),
+                Some(()) = OptionFuture::from(gathered.map(sleep_until)) => {}
                 taken = &mut room, if wants_room => {
                     wants_room = false;
                     room.set(plan.consumer.output.room());

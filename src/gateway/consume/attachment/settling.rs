@@ -1,6 +1,6 @@
 //! Acks, nacks, retries and deadlines, and showing that the broker received them.
 
-use std::time::Duration;
+use std::{sync::atomic::Ordering, time::Duration};
 
 use futures_util::{FutureExt, StreamExt, stream};
 use tokio::time::{Instant, timeout};
@@ -38,6 +38,11 @@ pub(super) type Retried = (Command, Vec<Result<()>>, Vec<(usize, Result<()>)>);
 
 impl Attachment<'_> {
     pub(super) fn obey(&mut self, command: Command) {
+        if let (Action::End(_), Some(first)) =
+            (command.action, command.tags.first().and_then(|tag| self.table.get(*tag)))
+        {
+            self.gathering.note_settlement(command.tags.len(), first.received_at);
+        }
         let verdicts: Vec<_> =
             command.tags.iter().map(|tag| self.apply(*tag, command.action)).collect();
         let Action::Retry(delay) = command.action else {
@@ -166,6 +171,23 @@ impl Attachment<'_> {
                 METRICS.expired.inc();
             }
         }
+    }
+
+    /// Other replicas call the deliveries with an old address stale, and this makes it so. Where no
+    /// call has ever been forwarded, their ids still work.
+    pub(super) fn take_back_unreachable(&mut self) -> Result<()> {
+        if !self.source.plan.consumer.gateway.consumers.has_peers.load(Ordering::Relaxed) {
+            return Ok(());
+        }
+        if self.source.is_stream == Some(true) && self.table.handed() > 0 {
+            return Err(Failure::unavailable("the connection to the other replicas was lost"));
+        }
+        for tag in self.table.handed_tags() {
+            if self.table.get(tag).is_some_and(|entry| !entry.retrying) {
+                self.end(tag, Ending::Lost);
+            }
+        }
+        Ok(())
     }
 
     /// Sends what has been settled, and starts a round trip that all who wait can share.
