@@ -174,7 +174,7 @@ async fn a_bad_request_fails_the_call_and_declares_nothing() {
 
 #[tokio::test]
 async fn a_client_that_acks_each_response_in_turn_keeps_getting_batches() {
-    const BACKLOG: usize = 2000;
+    const BACKLOG: usize = 1000;
     let t = Fixture::new().await;
     t.amqp.declare("jobs", QueueType::Classic).await;
     let mut consumer = t.client.consume(from_queue_with("jobs", prefetch(64))).await;
@@ -185,15 +185,19 @@ async fn a_client_that_acks_each_response_in_turn_keeps_getting_batches() {
         singles.extend(next_batch(&mut consumer).await);
     }
     t.amqp.fill("jobs", BACKLOG).await;
-    t.client.ack(&singles[..2]).await.unwrap();
+    let work_and_ack = async |deliveries: &[Delivery]| {
+        tokio::time::sleep(millis(5)).await;
+        t.client.ack(deliveries).await.unwrap();
+    };
+    work_and_ack(&singles[..2]).await;
     for single in singles[2..].chunks(1) {
-        t.client.ack(single).await.unwrap();
+        work_and_ack(single).await;
     }
 
     let (mut received, mut responses) = (0, 0);
     while received < BACKLOG {
         let response = next_batch(&mut consumer).await;
-        t.client.ack(&response).await.unwrap();
+        work_and_ack(&response).await;
         (received, responses) = (received + response.len(), responses + 1);
     }
 
