@@ -4,8 +4,9 @@ use std::{sync::Arc, time::Duration};
 
 use reqwest::StatusCode;
 use serde::{Deserialize, de::DeserializeOwned};
+use tokio::sync::Semaphore;
 
-use super::Link;
+use super::{Link, shares::Shares};
 use crate::{
     model::{
         Failure, Quoted, Result,
@@ -19,7 +20,18 @@ use crate::{
 const TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_RESPONSE_BYTES: usize = 128 << 20;
 /// Each holds a whole list in memory, and keeps the broker busy.
-pub(super) const CONCURRENT_LISTS: usize = 2;
+const CONCURRENT_LISTS: usize = 2;
+
+pub(super) struct ListingTurns {
+    shares: Shares<1>,
+    turns: Semaphore,
+}
+
+impl Default for ListingTurns {
+    fn default() -> Self {
+        Self { shares: Shares::default(), turns: Semaphore::new(CONCURRENT_LISTS) }
+    }
+}
 
 /// The columns of queues, exchanges and bindings together.
 #[derive(Default, Deserialize)]
@@ -50,6 +62,13 @@ impl Row {
 }
 
 impl Link {
+    /// Runs one of the lists below when its caller's turn comes.
+    pub async fn list_in_turn<T>(&self, owner: &str, list: impl Future<Output = T>) -> T {
+        let _turn =
+            (self.listing.shares.place_for(owner).await, self.listing.turns.acquire().await);
+        list.await
+    }
+
     pub async fn list_queues(self: &Arc<Self>) -> Result<Vec<(Queue, QueueStats)>> {
         let queue = |row: Row| {
             let mut arguments = row.arguments();
@@ -137,7 +156,6 @@ impl Link {
                 .extend(path);
         }
         url.set_query(Some(COLUMNS));
-        let _turn = self.listing.acquire().await;
 
         let tls = rustls::ClientConfig::clone(&profile.tls);
         let unreachable = |error: reqwest::Error| {

@@ -1,8 +1,13 @@
 //! The List calls. Each shows only what the caller's rules reach.
 
+use std::time::Duration;
+
+use tokio::time::timeout_at;
+
 use super::{Call, Gateway};
 use crate::{
     auth::Kind,
+    broker::Link,
     model::{Failure, Result, names},
     pb::{
         self, binding::Destination, list_bindings_request::Resource, list_queues_response::Entry,
@@ -11,6 +16,7 @@ use crate::{
 
 const DEFAULT_PAGE: usize = 100;
 const MAX_PAGE: u32 = 1000;
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
 pub(super) fn page_size(asked: u32) -> usize {
     if asked == 0 { DEFAULT_PAGE } else { asked.min(MAX_PAGE) as usize }
@@ -32,6 +38,15 @@ fn page<T>(
     (items, next_token)
 }
 
+impl Call {
+    async fn list<T>(&self, link: &Link, list: impl Future<Output = Result<T>>) -> Result<T> {
+        let list = link.list_in_turn(self.caller.owner(), list);
+        timeout_at(self.deadline(LONGEST_WAIT), list).await.unwrap_or_else(|_| {
+            Err(Failure::unavailable("the management API has not answered in time"))
+        })
+    }
+}
+
 impl Gateway {
     pub async fn list_queues(
         &self,
@@ -40,7 +55,7 @@ impl Gateway {
     ) -> Result<pb::ListQueuesResponse> {
         let (grants, place) = (call.caller.grants()?, self.place_of(request.broker.as_ref())?);
         grants.scope(place.scope())?;
-        let mut queues = call.ask(place.link.list_queues(), &place.link).await?;
+        let mut queues = call.list(&place.link, place.link.list_queues()).await?;
         queues.retain(|(queue, _)| grants.can_see(place.scope(), Kind::Queue, &queue.name));
         let (queues, next_page_token) =
             page(queues, |(queue, _)| &queue.name, request.page_size, &request.page_token);
@@ -57,7 +72,7 @@ impl Gateway {
     ) -> Result<pb::ListExchangesResponse> {
         let (grants, place) = (call.caller.grants()?, self.place_of(request.broker.as_ref())?);
         grants.scope(place.scope())?;
-        let mut exchanges = call.ask(place.link.list_exchanges(), &place.link).await?;
+        let mut exchanges = call.list(&place.link, place.link.list_exchanges()).await?;
         exchanges.retain(|exchange| grants.can_see(place.scope(), Kind::Exchange, &exchange.name));
         let (exchanges, next_page_token) =
             page(exchanges, |exchange| &exchange.name, request.page_size, &request.page_token);
@@ -84,7 +99,7 @@ impl Gateway {
         names::check_name(if kind == Kind::Queue { "queue" } else { "exchange" }, name)?;
         grants.inspect(place.scope(), kind, name)?;
 
-        let mut bindings = call.ask(place.link.list_bindings(&of), &place.link).await?;
+        let mut bindings = call.list(&place.link, place.link.list_bindings(&of)).await?;
         // Every queue is bound to the default exchange, and that can be neither made nor undone.
         bindings.retain(|binding| {
             let (kind, name) = kind_and_name(&binding.destination);

@@ -117,8 +117,11 @@ impl Channel {
             if let Some(cause) = self.in_flight.items().next().and_then(|sent| sent.loss()) {
                 return Poll::Ready(cause.clone());
             }
+            self.emptying.take_if(|emptying| matches!(emptying, Emptying::ToGoAlone));
             match waiting.front() {
-                Some(job) if self.is_unfit_for(job) => self.emptying = Some(Emptying::ToGoAlone),
+                Some(job) if self.is_unfit_for(job) => {
+                    self.emptying.get_or_insert(Emptying::ToGoAlone);
+                }
                 Some(_) => self.consider_renewal(),
                 None => {}
             }
@@ -236,6 +239,10 @@ impl Channel {
                     )));
                 }
             }
+        } else if matches!(self.emptying, Some(Emptying::ToGoAlone))
+            && self.has_only_old(now, UNSENT_WAIT)
+        {
+            return Err(Failure::unknown("the channel was replaced"));
         } else if let Ok(profile) = self.link.profile() {
             let limit = profile.settings.confirm_timeout;
             if self.in_flight.items().any(|sent| now >= sent.job.since + limit) {
@@ -257,8 +264,9 @@ impl Channel {
         let mut unconfirmed = self.in_flight.abandon();
         let precise = unconfirmed.iter().filter_map(Sent::loss).find(|loss| !loss.is_transient());
         let mut cause = precise.cloned().unwrap_or(cause);
+        let suspects = if self.trial.is_some() { 1 } else { unconfirmed.len() };
         if cause.message.ends_with("INTERNAL_ERROR")
-            && unconfirmed.iter().any(|sent| sent.job.endangers_connection())
+            && unconfirmed.iter().rev().take(suspects).any(|sent| sent.job.endangers_connection())
         {
             cause = Failure::denied("the broker refused write access to topic with that key");
         }

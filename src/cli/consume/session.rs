@@ -1,6 +1,7 @@
 //! One Consume stream, copied to standard output until there is a reason to stop.
 
 use std::{
+    collections::HashSet,
     io::{self, IsTerminal},
     mem,
     time::Duration,
@@ -30,6 +31,8 @@ pub struct Session {
     stop: CancellationToken,
     /// Set while the gateway may still deliver.
     consumer_id: Option<String>,
+    /// Their silence does not show that their queues are empty.
+    interrupted: HashSet<Option<pb::SourceKey>>,
     written: u64,
 }
 
@@ -45,6 +48,7 @@ impl Session {
             receipts,
             stop: signals::stop_requests()?,
             consumer_id: None,
+            interrupted: HashSet::new(),
             written: 0,
         })
     }
@@ -70,6 +74,7 @@ impl Session {
     async fn copy(&mut self, limit: u64, wait: Option<Duration>) -> Result<()> {
         let mut idle_since = Instant::now();
         while self.written < limit {
+            let wait = wait.filter(|_| self.interrupted.is_empty());
             // In this order, one Ack covers every response that was ready.
             let response = tokio::select! {
                 biased;
@@ -84,6 +89,9 @@ impl Session {
                 () = sleep_until(idle_since + wait.unwrap_or_default()), if wait.is_some() => break,
             };
             let Some(response) = response.inspect_err(|_| self.consumer_id = None)? else { break };
+            if !self.interrupted.is_empty() {
+                idle_since = Instant::now();
+            }
             if let Some(notice) = response.notice {
                 self.heed(notice);
             }
@@ -121,6 +129,13 @@ impl Session {
         // The id changes after an outage. It is kept only while there is something to drain.
         if self.consumer_id.is_some() || notice.kind() == NoticeKind::Ready {
             self.consumer_id = Some(notice.consumer_id.clone());
+        }
+        match notice.kind() {
+            NoticeKind::Interrupted => _ = self.interrupted.insert(notice.source.clone()),
+            NoticeKind::Resumed | NoticeKind::SourceFailed => {
+                _ = self.interrupted.remove(&notice.source)
+            }
+            _ => {}
         }
         let news = match notice.kind() {
             NoticeKind::Ready => {

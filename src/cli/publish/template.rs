@@ -63,6 +63,10 @@ impl Template {
             _ => String::new(),
         };
         let mut headers = json::to_fields(&record.headers);
+        if self.queue.is_some() {
+            // On the default exchange these would name further queues.
+            headers.retain(|name, _| name != "CC" && name != "BCC");
+        }
         headers.extend(self.headers.iter().cloned());
         let message = pb::AmqpMessage {
             body: Some(body),

@@ -76,6 +76,9 @@ impl Gateway {
         }
         let (catalog, unnamed) = (self.catalog.borrow().clone(), NamedSubscription::default());
         let mut subscription = &unnamed;
+        // A client that says so counts on getting back whatever it leaves unsettled.
+        let will_settle =
+            request.options.as_ref().and_then(|options| options.auto_ack) == Some(false);
         let sole = |origin| {
             let membership = if pulled { Membership::Pulled } else { Membership::Sole };
             vec![(membership, pb::Source { origin: Some(origin), ..Default::default() })]
@@ -92,7 +95,11 @@ impl Gateway {
                     .sources
                     .iter()
                     .map(|source| {
-                        (Membership::Static { subscription: name.clone() }, source.clone())
+                        let mut source = source.clone();
+                        if will_settle {
+                            source.options.get_or_insert_default().auto_ack = Some(false);
+                        }
+                        (Membership::Static { subscription: name.clone() }, source)
                     })
                     .collect()
             }

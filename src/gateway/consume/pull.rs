@@ -85,7 +85,7 @@ impl Gateway {
             _ => memory.fitting.map(|fitting| fitting.max(2 * most)),
         };
         if deliveries.is_empty() {
-            memory.refuse_stream(call, &place, &queue).await?;
+            memory.refuse_stream(&place, &queue).await?;
         }
         self.consumers.pulled.lock().insert(key, memory, 4096);
         if request.auto_ack && !deliveries.is_empty() {
@@ -125,18 +125,15 @@ impl Gateway {
 
 impl Memory {
     /// A stream would give every Pull nothing, since each starts at its end.
-    async fn refuse_stream(&mut self, call: &Call, place: &Place, queue: &str) -> Result<()> {
+    async fn refuse_stream(&mut self, place: &Place, queue: &str) -> Result<()> {
         if self.found_not_a_stream.is_none_or(|at| at.elapsed() > QUEUE_TYPE_MEMORY) {
-            match call.ask(place.link.is_stream(queue), &place.link).await {
-                Ok(true) => {
-                    return Err(Failure::unsupported(format!(
-                        "queue {} is a stream; use Consume with an offset",
-                        Quoted(queue)
-                    )));
-                }
-                Err(failure) if failure.is_transient() => {}
-                _ => self.found_not_a_stream = Some(Instant::now()),
+            if place.link.is_stream(queue).await == Ok(true) {
+                return Err(Failure::unsupported(format!(
+                    "queue {} is a stream; use Consume with an offset",
+                    Quoted(queue)
+                )));
             }
+            self.found_not_a_stream = Some(Instant::now());
         }
         Ok(())
     }

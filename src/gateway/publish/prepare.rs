@@ -185,6 +185,7 @@ impl Session {
             )));
         }
 
+        let needs_owner = is_reply(routing_key);
         // One spelling for each route, because each has its own order.
         let (own_vhost, named) = (scope.own_vhost, broker.is_empty().then(|| profile.name.clone()));
         if let Some(name) = named {
@@ -192,6 +193,9 @@ impl Session {
         }
         publication.vhost.take_if(|_| own_vhost);
         publication.header_bytes = header_bytes as u32;
+        if needs_owner {
+            publication.owner = self.call.caller.owner().to_string();
+        }
         Ok(publication)
     }
 

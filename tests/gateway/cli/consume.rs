@@ -2,8 +2,8 @@ use std::io::{self, Read};
 
 use rabbitgate::pb::QueueType;
 
-use super::with_jobs;
-use crate::support::*;
+use super::{Shell, with_jobs};
+use crate::{relayed::broker_behind_relay, support::*};
 
 #[tokio::test]
 async fn count_leaves_the_other_messages_untouched() {
@@ -132,4 +132,37 @@ async fn mistakes_are_refused_before_any_message_is_taken() {
     ] {
         shell.run(&format!("rabbitgate consume {arguments}")).await.exits(code, mentions);
     }
+}
+
+#[tokio::test]
+async fn a_subscriptions_auto_ack_does_not_lose_the_surplus() {
+    let t = Fixture::with(
+        "subscriptions.all.sources.jobs = { queue = 'jobs', auto_ack = true }
+        clients = [{ identity = '*', subscriptions = ['all'] }]",
+    )
+    .await;
+    t.amqp.declare("jobs", QueueType::Classic).await;
+    t.amqp.fill("jobs", 50).await;
+
+    let shell = Shell::for_gateway(&t.gateway);
+    assert_eq!(shell.ok("rabbitgate consume --subscription all --count 1").await, "0\n");
+
+    t.amqp.wait_for_ready("jobs", 49).await;
+}
+
+#[tokio::test]
+async fn an_outage_does_not_count_as_an_empty_queue() {
+    let (t, relay) = broker_behind_relay("").await;
+    t.amqp.declare("jobs", QueueType::Classic).await;
+    let shell = Shell::for_gateway(&t.gateway);
+    let job = shell.spawn("exec rabbitgate consume -q jobs --wait 3s");
+    t.gateway.wait_for_metric("consumers", 1.0).await;
+
+    relay.refuse();
+    t.amqp.wait_for_consumers("jobs", 0).await;
+    t.amqp.publish("jobs", "late").await;
+    tokio::time::sleep(secs(4)).await;
+    relay.restore();
+
+    assert_eq!(job.outcome().await.exits(0, "resumed").stdout, "late\n");
 }

@@ -117,6 +117,17 @@ async fn records_round_trip_under_other_names() {
     }
 }
 
+#[tokio::test]
+async fn records_redirected_to_a_queue_reach_no_other() {
+    let (t, shell) = with_jobs().await;
+    t.amqp.declare("other", QueueType::Classic).await;
+    shell.write("lines", r#"{"body": "x", "exchange": "events", "headers": {"CC": ["other"]}}"#);
+
+    shell.ok("rabbitgate publish -q jobs --records -f lines").await;
+
+    assert_eq!((t.amqp.ready("jobs").await, t.amqp.ready("other").await), (1, 0));
+}
+
 /// Publishes the line 1, then waits for the file `hold` to go before it reads the line 2.
 async fn paused_after_one_line(t: &Fixture, shell: &Shell) -> Job {
     shell.write("hold", "");
