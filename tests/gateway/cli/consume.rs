@@ -156,7 +156,8 @@ async fn an_outage_does_not_count_as_an_empty_queue() {
     t.amqp.declare("jobs", QueueType::Classic).await;
     let shell = Shell::for_gateway(&t.gateway);
     let job = shell.spawn("exec rabbitgate consume -q jobs --wait 3s");
-    t.gateway.wait_for_metric("consumers", 1.0).await;
+    t.amqp.publish("jobs", "early").await;
+    t.gateway.wait_for_metric(r#"settlements_total{action="ack"}"#, 1.0).await;
 
     relay.refuse();
     t.amqp.wait_for_consumers("jobs", 0).await;
@@ -164,5 +165,5 @@ async fn an_outage_does_not_count_as_an_empty_queue() {
     tokio::time::sleep(secs(4)).await;
     relay.restore();
 
-    assert_eq!(job.outcome().await.exits(0, "resumed").stdout, "late\n");
+    assert!(job.outcome().await.exits(0, "resumed").stdout.ends_with("early\nlate\n"));
 }
