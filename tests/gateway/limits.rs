@@ -2,7 +2,7 @@
 
 use futures_util::future::{join_all, select_all};
 use rabbitgate::pb::*;
-use tokio::{io::AsyncReadExt, net::TcpStream};
+use tokio::{io::AsyncReadExt, net::TcpStream, time::timeout};
 
 use crate::{relayed::broker_behind_relay, support::*};
 
@@ -172,6 +172,43 @@ async fn consumers_are_limited_for_each_identity() {
         t.client.try_consume(from_queue("jobs")).await.is_ok()
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_call_beyond_its_connections_limit_waits_for_another_to_end() {
+    let t = with_queue("limits.calls_per_connection = 2").await;
+    let first = t.client.consume(from_queue("jobs")).await;
+    let _second = t.client.consume(from_queue("jobs")).await;
+
+    let mut third = Box::pin(t.client.get_queue("jobs"));
+    assert!(timeout(secs(1), &mut third).await.is_err(), "a third call was let in");
+    t.gateway.client().get_queue("jobs").await.unwrap();
+
+    drop(first);
+    within(secs(10), "the waiting call", third).await.unwrap();
+}
+
+#[tokio::test]
+async fn an_identity_that_fills_its_share_of_memory_spills_alone() {
+    const BODY_BYTES: usize = 256 << 10;
+    let t = with_queue(r#"limits.prefetch_bytes_per_identity = "1MiB""#).await;
+    t.amqp.declare("other", QueueType::Classic).await;
+    let hold = async |client: &Client, queue: &str, count: usize| {
+        for _ in 0..count {
+            t.amqp.publish(queue, vec![0_u8; BODY_BYTES]).await;
+        }
+        let mut consumer = client.consume(from_queue(queue)).await;
+        consumer.take(count).await;
+        consumer
+    };
+
+    let _greedy = hold(&t.client, "jobs", 10).await;
+    let spilled = t.gateway.metric("spilled_bytes").await;
+    assert!(spilled >= (6 * BODY_BYTES) as f64, "{spilled} bytes were spilled");
+
+    let other = t.gateway.client_as("other");
+    let _modest = hold(&other, "other", 3).await;
+    assert_eq!(t.gateway.metric("spilled_bytes").await, spilled);
 }
 
 #[tokio::test]

@@ -155,3 +155,22 @@ async fn a_bad_exchange_or_binding_names_what_is_wrong() {
     let result = t.client.declare_exchange(exchange_spec("other", "roundabout")).await;
     assert_fails(result, Reason::InvalidRequest, "roundabout");
 }
+
+#[tokio::test]
+async fn a_plugins_type_of_exchange_works_once_the_profile_lists_it() {
+    let mut node = Node::stopped().await;
+    node.write("extra.plugins", "rabbitmq_consistent_hash_exchange");
+    node.boot().await;
+    let vhost = node.vhost().await;
+    let settings = r#"brokers.default.exchange_types = ["x-consistent-hash"]"#;
+    let t = Fixture::of(Gateway::on(&vhost.url()).settings(settings).start().await, vhost).await;
+    t.client.declare("jobs", QueueType::Classic).await;
+
+    t.client.declare_exchange(exchange_spec("shards", "x-consistent-hash")).await.unwrap();
+    // To this type, a binding's key is its weight.
+    t.client.bind(queue_binding("shards", "1", "jobs")).await.unwrap();
+
+    assert!(is_routed(&t, to_exchange("shards", "any key", "x")).await);
+    let unlisted = t.client.declare_exchange(exchange_spec("other", "x-random")).await;
+    assert_fails(unlisted, Reason::InvalidRequest, "exchange_types");
+}
