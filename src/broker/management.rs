@@ -4,9 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use reqwest::StatusCode;
 use serde::{Deserialize, de::DeserializeOwned};
-use tokio::sync::Semaphore;
 
-use super::{Link, shares::Shares};
+use super::{Link, shares::Turns};
 use crate::{
     model::{
         Failure, Quoted, Result,
@@ -19,19 +18,9 @@ use crate::{
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_RESPONSE_BYTES: usize = 128 << 20;
-/// Each holds a whole list in memory, and keeps the broker busy.
-const CONCURRENT_LISTS: usize = 2;
 
-pub(super) struct ListingTurns {
-    shares: Shares<1>,
-    turns: Semaphore,
-}
-
-impl Default for ListingTurns {
-    fn default() -> Self {
-        Self { shares: Shares::default(), turns: Semaphore::new(CONCURRENT_LISTS) }
-    }
-}
+/// Few, because each holds a whole list in memory, and keeps the broker busy.
+pub(super) type ListingTurns = Turns<2>;
 
 /// The columns of queues, exchanges and bindings together.
 #[derive(Default, Deserialize)]
@@ -64,9 +53,7 @@ impl Row {
 impl Link {
     /// Runs one of the lists below when its caller's turn comes.
     pub async fn list_in_turn<T>(&self, owner: &str, list: impl Future<Output = T>) -> T {
-        let _turn =
-            (self.listing.shares.place_for(owner).await, self.listing.turns.acquire().await);
-        list.await
+        self.listing.run(owner, list).await
     }
 
     pub async fn list_queues(self: &Arc<Self>) -> Result<Vec<(Queue, QueueStats)>> {

@@ -6,9 +6,9 @@
 use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use tokio::{sync::Semaphore, time::Instant};
+use tokio::time::Instant;
 
-use super::{Link, shares::Shares};
+use super::{Link, shares::Turns};
 use crate::{
     model::{Failure, Quoted, Result, Window},
     pb::Reason,
@@ -17,17 +17,11 @@ use crate::{
 const MEMORY: Duration = Duration::from_secs(1);
 const REMEMBERED: usize = 4096;
 
+#[derive(Default)]
 pub(super) struct ReplyAddresses {
     known: Mutex<Window<String, (Instant, bool)>>,
     /// Few, so that invented addresses cannot crowd out topology calls.
-    turns: Semaphore,
-    shares: Shares<1>,
-}
-
-impl Default for ReplyAddresses {
-    fn default() -> Self {
-        Self { known: Mutex::default(), turns: Semaphore::new(2), shares: Shares::default() }
-    }
+    turns: Turns<2>,
 }
 
 impl Link {
@@ -37,10 +31,9 @@ impl Link {
         address: &String,
         asker: &str,
     ) -> Result<()> {
-        let ReplyAddresses { known, turns, shares } = &self.reply_addresses;
+        let ReplyAddresses { known, turns } = &self.reply_addresses;
         let recent = || known.lock().get(address).copied().filter(|(at, _)| at.elapsed() < MEMORY);
         let ask = async {
-            let _turn = (shares.place_for(asker).await, turns.acquire().await);
             if let Some((_, exists)) = recent() {
                 return Ok(exists);
             }
@@ -59,7 +52,7 @@ impl Link {
         };
         let exists = match recent() {
             Some((_, exists)) => exists,
-            None => ask.await?,
+            None => turns.run(asker, ask).await?,
         };
         let nobody =
             || format!("nobody is at the reply address {}; its caller has gone", Quoted(address));

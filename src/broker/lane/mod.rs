@@ -18,7 +18,7 @@ use std::{
 
 use parking_lot::Mutex;
 use tokio::{
-    sync::{OwnedSemaphorePermit, mpsc, oneshot},
+    sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot},
     time::Instant,
 };
 
@@ -126,8 +126,16 @@ pub(super) struct Lanes {
     /// The largest body that the broker has taken. It never announces its limit.
     proven_size: AtomicUsize,
     key_refused_at: Mutex<Option<Instant>>,
-    /// Each lane that has a connection to itself holds a clone.
-    lone: Arc<()>,
+    lone: LonePlaces,
+}
+
+/// Each lane that has a connection to itself holds one.
+struct LonePlaces(Arc<Semaphore>);
+
+impl Default for LonePlaces {
+    fn default() -> Self {
+        Self(Semaphore::new(MAX_LONE_LANES).into())
+    }
 }
 
 impl Link {

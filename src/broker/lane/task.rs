@@ -11,7 +11,7 @@ use std::{
 
 use futures_util::{FutureExt, future::BoxFuture};
 use tokio::{
-    sync::mpsc,
+    sync::{OwnedSemaphorePermit, mpsc},
     time::{Instant, sleep},
 };
 
@@ -35,7 +35,7 @@ struct Lane {
     link: Arc<Link>,
     state: State,
     waiting: VecDeque<Job>,
-    lone: Option<Arc<()>>,
+    lone: Option<OwnedSemaphorePermit>,
 }
 
 pub(super) async fn run(link: Arc<Link>, exchange: String, mut jobs: mpsc::UnboundedReceiver<Job>) {
@@ -112,8 +112,8 @@ impl Lane {
         if self.lone.is_some() || !self.waiting.iter().any(Job::endangers_connection) {
             return;
         }
-        if Arc::strong_count(&self.link.lanes.lone) <= MAX_LONE_LANES {
-            self.lone = Some(self.link.lanes.lone.clone());
+        if let Ok(place) = self.link.lanes.lone.0.clone().try_acquire_owned() {
+            self.lone = Some(place);
             return;
         }
         let failure = Failure::limit(format!(

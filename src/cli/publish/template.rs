@@ -11,7 +11,7 @@ use crate::{
         record::Record,
         values::{self, Field},
     },
-    model::{json, time},
+    model::{fields::COPY_HEADERS, json, time},
     pb::{self, amqp_message::Body},
 };
 
@@ -65,7 +65,7 @@ impl Template {
         let mut headers = json::to_fields(&record.headers);
         if self.queue.is_some() {
             // On the default exchange these would name further queues.
-            headers.retain(|name, _| name != "CC" && name != "BCC");
+            headers.retain(|name, _| !COPY_HEADERS.contains(&name.as_str()));
         }
         headers.extend(self.headers.iter().cloned());
         let message = pb::AmqpMessage {

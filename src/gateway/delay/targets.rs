@@ -1,6 +1,6 @@
 //! A share of the mover for each target, so that one that never confirms holds up no other.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use tokio::{
@@ -9,7 +9,7 @@ use tokio::{
 };
 
 use super::RETURN_HEADER;
-use crate::{broker::Message, pb::FieldValue};
+use crate::{broker::Message, model::InUse, pb::FieldValue};
 
 /// A message takes one place for each of these, and at least one.
 const PLACE_BYTES: usize = 32 << 10;
@@ -23,7 +23,7 @@ const PATIENCE: Duration = Duration::from_millis(500);
 type Name = (String, Option<String>);
 
 #[derive(Default)]
-pub(super) struct Targets(Mutex<HashMap<Name, Arc<Target>>>);
+pub(super) struct Targets(InUse<Name, Target>);
 
 struct Target {
     places: usize,
@@ -57,16 +57,11 @@ impl Targets {
     }
 
     fn target(&self, name: Name, places: usize) -> Arc<Target> {
-        let mut targets = self.0.lock();
-        if targets.len() == targets.capacity() {
-            targets.retain(|_, target| Arc::strong_count(target) > 1);
-        }
-        let fresh = || Target {
+        self.0.get_or_make(name, || Target {
             places,
             room: Semaphore::new(places),
             last_progress: Instant::now().into(),
-        };
-        targets.entry(name).or_insert_with(|| fresh().into()).clone()
+        })
     }
 }
 
