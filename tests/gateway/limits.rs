@@ -213,16 +213,19 @@ async fn an_identity_that_fills_its_share_of_memory_spills_alone() {
 
 #[tokio::test]
 async fn a_source_that_would_spill_too_much_ends_and_loses_nothing() {
-    let t = with_queue(r#"limits = { prefetch_bytes = "1MiB", spill_bytes = "2MiB" }"#).await;
-    for _ in 0..40 {
-        t.amqp.publish("jobs", vec![0_u8; 256 << 10]).await;
+    for limit in ["spill_bytes", "spill_bytes_per_identity"] {
+        let t =
+            with_queue(&format!("limits = {{ prefetch_bytes = '1MiB', {limit} = '2MiB' }}")).await;
+        for _ in 0..40 {
+            t.amqp.publish("jobs", vec![0_u8; 256 << 10]).await;
+        }
+
+        let mut consumer = t.client.consume(from_queue_with("jobs", prefetch(100))).await;
+
+        assert_fails(consumer.end().await, Reason::LimitReached, &format!("(limits.{limit})"));
+        t.amqp.wait_for_ready("jobs", 40).await;
+        t.gateway.wait_for_metric("spilled_bytes", 0.0).await;
     }
-
-    let mut consumer = t.client.consume(from_queue_with("jobs", prefetch(100))).await;
-
-    assert_fails(consumer.end().await, Reason::LimitReached, "spill_bytes");
-    t.amqp.wait_for_ready("jobs", 40).await;
-    t.gateway.wait_for_metric("spilled_bytes", 0.0).await;
 }
 
 #[tokio::test]
@@ -237,7 +240,8 @@ async fn a_huge_list_of_empty_requests_is_refused_before_it_is_decoded() {
         .publish_batch(PublishBatchRequest { requests, ..Default::default() })
         .await;
 
-    assert_fails(outcome, Reason::TooLarge, "batch_messages");
+    let status = assert_fails(outcome, Reason::TooLarge, "over 70000 entries");
+    assert!(status.message().contains("batch_messages"), "{status:?}");
     assert!(t.gateway.process.rss() < before + (32 << 20));
 }
 

@@ -167,3 +167,14 @@ async fn logs_are_plain_text_by_default_and_obey_the_level() {
     assert!(!logs.starts_with('{') && !logs.contains('\u{1b}'), "{logs}");
     assert_eq!(quiet.logs(), "");
 }
+
+#[tokio::test]
+async fn it_runs_as_many_worker_threads_as_it_is_told() {
+    let threads_with = async |workers: usize| {
+        Fixture::with(&format!("server.threads = {workers}")).await.gateway.process.threads()
+    };
+
+    let (few, many) = (threads_with(1).await, threads_with(40).await);
+
+    assert!(few < 20 && many > 40, "{few} and {many} threads");
+}

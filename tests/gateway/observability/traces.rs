@@ -99,7 +99,10 @@ async fn record(
 #[tokio::test]
 async fn a_collector_gets_the_span_that_the_message_names_as_its_parent() {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let settings = format!("tracing.otlp_endpoint = 'http://{}'", listener.local_addr().unwrap());
+    let settings = format!(
+        "tracing = {{ otlp_endpoint = 'http://{}', service_name = 'front-door' }}",
+        listener.local_addr().unwrap()
+    );
     let exports = Arc::new(Mutex::new(Vec::new()));
     tokio::spawn(collect(listener, exports.clone()));
     let vhost = Vhost::new().await;
@@ -120,4 +123,5 @@ async fn a_collector_gets_the_span_that_the_message_names_as_its_parent() {
         exported(&TRACE_ID.to_be_bytes()) && exported(&span_id.to_be_bytes())
     })
     .await;
+    assert!(exported(b"front-door"));
 }

@@ -124,7 +124,17 @@ async fn a_stream_is_told_when_its_temporary_queue_had_to_be_made_again() {
 
 #[tokio::test]
 async fn a_full_temporary_queue_drops_its_oldest_and_the_stream_is_told() {
-    let t = Fixture::with("limits.temporary_queue_messages = 5").await;
+    keeps_the_newest_five("limits.temporary_queue_messages = 5").await;
+}
+
+#[tokio::test]
+async fn a_temporary_queue_is_also_bounded_in_bytes() {
+    keeps_the_newest_five("limits.temporary_queue_bytes = 10").await;
+}
+
+/// The five that it keeps have bodies of two bytes.
+async fn keeps_the_newest_five(settings: &str) {
+    let t = Fixture::with(settings).await;
     let request = ConsumeRequest { options: Some(prefetch(1)), ..everything() };
     let mut consumer = t.client.consume(request).await;
     announce(&t, "held").await;

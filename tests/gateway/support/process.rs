@@ -71,6 +71,10 @@ impl Process {
         line.trim_end_matches("kB").trim().parse::<u64>().unwrap() * 1024
     }
 
+    pub fn threads(&self) -> usize {
+        fs::read_dir(format!("/proc/{}/task", self.id())).unwrap().count()
+    }
+
     pub fn descriptors(&self) -> usize {
         fs::read_dir(format!("/proc/{}/fd", self.id())).unwrap().count()
     }
