@@ -155,9 +155,9 @@ async fn an_outage_does_not_count_as_an_empty_queue() {
     let (t, relay) = broker_behind_relay("").await;
     t.amqp.declare("jobs", QueueType::Classic).await;
     let shell = Shell::for_gateway(&t.gateway);
-    let job = shell.spawn("exec rabbitgate consume -q jobs --wait 3s");
-    t.amqp.publish("jobs", "early").await;
-    t.gateway.wait_for_metric(r#"settlements_total{action="ack"}"#, 1.0).await;
+    // Only a terminal is told that the command is ready.
+    let job = shell.spawn_on_terminal("rabbitgate consume -q jobs --wait 3s > messages");
+    eventually("the command", async || job.stdout().contains("waiting for messages")).await;
 
     relay.refuse();
     t.amqp.wait_for_consumers("jobs", 0).await;
@@ -165,5 +165,7 @@ async fn an_outage_does_not_count_as_an_empty_queue() {
     tokio::time::sleep(secs(4)).await;
     relay.restore();
 
-    assert!(job.outcome().await.exits(0, "resumed").stdout.ends_with("early\nlate\n"));
+    let screen = job.outcome().await.exits(0, "").stdout;
+    assert!(screen.contains("resumed"), "{screen}");
+    assert_eq!(shell.read("messages"), b"late\n");
 }

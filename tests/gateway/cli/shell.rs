@@ -67,8 +67,12 @@ impl Shell {
 
     /// What a terminal is sent, by standard output and error together.
     pub async fn on_terminal(&self, script: &str) -> Outcome {
+        self.spawn_on_terminal(script).outcome().await
+    }
+
+    pub fn spawn_on_terminal(&self, script: &str) -> Job {
         self.write("typed.sh", script);
-        self.run("TERM=xterm script -qec 'sh typed.sh' /dev/null").await
+        self.spawn("TERM=xterm script -qec 'sh typed.sh' /dev/null")
     }
 
     /// Start the script with `exec` to send signals to its command.
