@@ -1,5 +1,5 @@
 # BUILD_IMAGE needs cargo, a C compiler and CA certificates; RUNTIME_IMAGE a shell and as new a C library.
-ARG BUILD_IMAGE=rust:1-slim-bookworm
+ARG BUILD_IMAGE=rust:1.100-slim-bookworm
 ARG RUNTIME_IMAGE=debian:bookworm-slim
 
 FROM ${BUILD_IMAGE} AS build

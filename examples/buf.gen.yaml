@@ -36,4 +36,4 @@ plugins:
 
   - local: typescript/node_modules/.bin/protoc-gen-es
     out: typescript/src/gen
-    opt: [target=ts, import_extension=js]
+    opt: [target=ts, import_extension=ts, erasable_syntax=true]

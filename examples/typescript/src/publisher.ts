@@ -4,9 +4,9 @@ import { Readable } from "node:stream";
 import { parseArgs } from "node:util";
 import { create } from "@bufbuild/protobuf";
 import { createClient } from "@connectrpc/connect";
-import { connect, describe, fail } from "./gateway.js";
-import { Reason } from "./gen/rabbitgate/v1/failure_pb.js";
-import { PublisherService, PublishRequestSchema } from "./gen/rabbitgate/v1/publisher_pb.js";
+import { connect, describe, fail } from "./gateway.ts";
+import { ReasonSchema } from "./gen/rabbitgate/v1/failure_pb.ts";
+import { PublisherService, PublishRequestSchema } from "./gen/rabbitgate/v1/publisher_pb.ts";
 
 const { values, positionals } = parseArgs({
   options: { count: { type: "string" }, size: { type: "string", default: "1024" } },
@@ -38,7 +38,9 @@ async function publishStream(count: number, size: number) {
   let confirmed = 0;
   for await (const { results } of client.publishStream(Readable.from(batches(count, size)))) {
     for (const { result } of results) {
-      if (result.case === "failure") fail(`${Reason[result.value.reason]}: ${result.value.message}`);
+      if (result.case === "failure") {
+        fail(`${ReasonSchema.value[result.value.reason]?.localName}: ${result.value.message}`);
+      }
       confirmed++;
     }
   }

@@ -3,8 +3,8 @@
 import { setTimeout as sleep } from "node:timers/promises";
 import { parseArgs } from "node:util";
 import { Code, ConnectError, createClient } from "@connectrpc/connect";
-import { connect, describe, fail } from "./gateway.js";
-import { ConsumerService, type Delivery, NackAction, NoticeKind } from "./gen/rabbitgate/v1/consumer_pb.js";
+import { connect, describe, fail } from "./gateway.ts";
+import { ConsumerService, type Delivery, NackAction, NoticeKind } from "./gen/rabbitgate/v1/consumer_pb.ts";
 
 const PERMANENT = [Code.InvalidArgument, Code.NotFound, Code.PermissionDenied];
 const DEADLINE = { timeoutMs: 10_000 };

@@ -20,7 +20,7 @@ import java.util.Collections;
 import java.util.List;
 
 /** Sends each body to a queue, or many messages through one stream. */
-public final class Publisher {
+final class Publisher {
   private static final int BATCHES_IN_FLIGHT = 10;
 
   private final PublisherServiceBlockingV2Stub client;
@@ -40,7 +40,7 @@ public final class Publisher {
 
   private void publishEach(List<String> bodies) throws StatusException {
     for (String body : bodies) {
-      System.out.println(client.withDeadlineAfter(10, SECONDS).publish(request(body)).getMessageId());
+      IO.println(client.withDeadlineAfter(10, SECONDS).publish(request(body)).getMessageId());
     }
   }
 
@@ -66,7 +66,7 @@ public final class Publisher {
       }
     }
     stream.halfClose();
-    System.out.println(confirmed + " confirmed");
+    IO.println(confirmed + " confirmed");
   }
 
   private static int takeOption(List<String> arguments, String name, int otherwise) {
@@ -78,7 +78,7 @@ public final class Publisher {
     return Integer.parseInt(arguments.remove(index));
   }
 
-  public static void main(String[] args) throws InterruptedException, IOException {
+  static void main(String[] args) throws InterruptedException, IOException {
     List<String> arguments = new ArrayList<>(List.of(args));
     int count = takeOption(arguments, "--count", 0);
     int size = takeOption(arguments, "--size", 1024);
@@ -87,7 +87,7 @@ public final class Publisher {
       System.exit(1);
     }
     ManagedChannel channel = Gateway.connect();
-    Publisher publisher = new Publisher(channel, arguments.remove(0));
+    Publisher publisher = new Publisher(channel, arguments.removeFirst());
     try {
       if (count > 0) {
         publisher.publishStream(count, size);

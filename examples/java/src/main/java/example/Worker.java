@@ -25,7 +25,7 @@ import java.util.concurrent.CompletableFuture;
 import java.util.concurrent.atomic.AtomicReference;
 
 /** Does the jobs in a queue until SIGTERM, or until it has done COUNT of them. */
-public final class Worker {
+final class Worker {
   private static final Set<Status.Code> PERMANENT =
       Set.of(Status.Code.INVALID_ARGUMENT, Status.Code.NOT_FOUND, Status.Code.PERMISSION_DENIED);
 
@@ -56,7 +56,7 @@ public final class Worker {
       SECONDS.sleep(2);
     }
     if (!quiet) {
-      System.out.println(body);
+      IO.println(body);
     }
   }
 
@@ -136,7 +136,7 @@ public final class Worker {
     return 0;
   }
 
-  public static void main(String[] args) throws InterruptedException, IOException {
+  static void main(String[] args) throws InterruptedException, IOException {
     List<String> arguments = new ArrayList<>(List.of(args));
     boolean quiet = arguments.remove("--quiet");
     if (arguments.isEmpty()) {
@@ -144,7 +144,7 @@ public final class Worker {
       System.exit(1);
     }
     long count = arguments.size() > 1 ? Long.parseLong(arguments.get(1)) : Long.MAX_VALUE;
-    Worker worker = new Worker(Gateway.connect(), arguments.get(0), count, quiet);
+    Worker worker = new Worker(Gateway.connect(), arguments.getFirst(), count, quiet);
 
     // The hook holds the JVM open during the drain, then replaces SIGTERM's exit status with ours.
     CompletableFuture<Integer> finished = new CompletableFuture<>();
