@@ -4,7 +4,8 @@ use std::{env, error::Error, fs, path::PathBuf};
 
 use prost::Message;
 
-const CONTRACT: [&str; 4] = [
+const CONTRACT: [&str; 5] = [
+    "health.proto",
     "rabbitgate/v1/consumer.proto",
     "rabbitgate/v1/outbox.proto",
     "rabbitgate/v1/publisher.proto",
@@ -13,9 +14,9 @@ const CONTRACT: [&str; 4] = [
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=proto/rabbitgate");
-    println!("cargo:rerun-if-changed=src/pb/internal.proto");
+    println!("cargo:rerun-if-changed=src/pb");
 
-    let reflected = protox::compile(CONTRACT, ["proto"])?;
+    let reflected = protox::compile(CONTRACT, ["proto", "src/pb"])?;
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("contract.bin"), reflected.encode_to_vec())?;
 

@@ -45,7 +45,7 @@ impl Reloadable {
         Ok(Self {
             rules: watch::Sender::new(Rules::new(&settings.schema.clients)?.into()),
             catalog: watch::Sender::new(Catalog::new(settings)?.into()),
-            tls: watch::Sender::new(ServerTls::load(&settings.tls, None)?.into()),
+            tls: watch::Sender::new(ServerTls::load(&settings.tls)?.into()),
             tls_files: settings.tls.clone(),
         })
     }
@@ -60,9 +60,9 @@ impl Reloadable {
             METRICS.reload_failures.inc();
             tracing::error!(cause = error.0, "kept the old {what}, because the new cannot be used");
         };
-        let previous = self.tls.borrow().clone();
+
         let files = loaded.as_ref().map_or(&self.tls_files, |settings| &settings.tls).clone();
-        match ServerTls::load(&files, Some(&previous)) {
+        match ServerTls::load(&files) {
             Ok(tls) => {
                 self.tls.send_replace(tls.into());
                 self.tls_files = files;
@@ -103,6 +103,7 @@ pub fn check(settings: &Settings) -> Result<(), ConfigError> {
 pub fn serve(settings: Settings) -> Result<(), ServeError> {
     let reloadable = Reloadable::new(&settings)?;
     telemetry::start_logs(&settings.schema.log);
+    settings.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     // The usual soft limit of 1024 is below limits.connections, and the broker needs sockets too.
     let _ = rlimit::increase_nofile_limit(u64::MAX);
     // Each broker connection has a thread of its own besides, and idle workers cost wake-ups.
@@ -138,14 +139,10 @@ async fn run(settings: Arc<Settings>, mut reloadable: Reloadable) -> Result<(), 
     let ((api, listen), (admin, admin_listen)) =
         (bind("server.listen", server.listen)?, bind("server.admin_listen", server.admin_listen)?);
 
-    let health = Health::follow(gateway.clone()).await;
-    let listener = Listener::new(
-        gateway.clone(),
-        reloadable.tls.subscribe(),
-        &health,
-        traces.clone(),
-        server.keepalive,
-    );
+    let health = Health::follow(gateway.clone());
+    let listener =
+        Listener::new(gateway.clone(), reloadable.tls.subscribe(), &health, traces.clone(), server);
+    tokio::spawn(ServerTls::report(reloadable.tls.subscribe()));
     tokio::spawn(listener.clone().serve(api));
     tokio::spawn(grpc::serve_admin(admin, gateway.clone(), health));
     let at_start = settings.clone();

@@ -2,10 +2,12 @@
 
 mod caller;
 mod identity;
+mod revocation;
 mod rules;
 mod tls;
+mod trust;
 
 pub use caller::{Caller, LiveRules};
 pub use identity::Identity;
 pub use rules::{Access, Grants, Kind, Rules, Scope, Verb};
-pub use tls::{Peer, ServerTls};
+pub use tls::{CLIENT, Peer, ServerTls};

@@ -189,7 +189,11 @@ impl Grants {
     }
 
     pub fn any(&self) -> Result<()> {
-        self.demand("call this gateway; add a [[clients]] rule for it", |_| true)
+        let identity = Quoted(&self.owner);
+        self.demand(
+            format_args!("call this gateway; add a [[clients]] rule with identity = {identity}"),
+            |_| true,
+        )
     }
 
     pub fn scope(&self, scope: Scope<'_>) -> Result<()> {
@@ -200,7 +204,23 @@ impl Grants {
     }
 
     pub fn check(&self, scope: Scope<'_>, access: Access<'_>) -> Result<()> {
-        self.demand(access, |rule| rule.covers(scope) && rule.allows(access))
+        let what = fmt::from_fn(|f| write!(f, "{access}: {}", self.obstacle(scope, access)));
+        self.demand(what, |rule| rule.covers(scope) && rule.allows(access))
+    }
+
+    /// The part of the rules that refuses an access, judged by the rule that comes closest.
+    fn obstacle(&self, scope: Scope<'_>, access: Access<'_>) -> String {
+        let verb = ["configure", "write", "read"][access.verb as usize];
+        let named = Access { routing_key: None, ..access };
+        let naming = || self.rules.iter().filter(|rule| rule.allows(named));
+        if naming().any(|rule| rule.covers(scope)) {
+            "the name is allowed, but `routing_keys` does not match the key".into()
+        } else if naming().next().is_some() {
+            let (broker, vhost) = (Quoted(scope.broker), Quoted(scope.vhost));
+            format!("the name is allowed, but `brokers` or `vhosts` leaves out {broker}, {vhost}")
+        } else {
+            format!("`{verb}` does not match the name")
+        }
     }
 
     /// Whether any verb reaches the name. Not a denial if none does: listings ask about every name.
@@ -237,8 +257,11 @@ impl Grants {
         if exchange.is_empty() {
             return self.check(scope, Access::publish(exchange, key));
         }
-        let what =
-            format_args!("use the publisher {} with routing key {}", Quoted(name), Quoted(key));
+        let (publisher, quoted_key) = (Quoted(name), Quoted(key));
+        let what = format_args!(
+            "use the publisher {publisher} with routing key {quoted_key}: `routing_keys` does not \
+     match it"
+        );
         self.demand(what, |rule| rule.publishers.matches(name) && rule.allows_key(key))
     }
 

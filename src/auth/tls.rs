@@ -1,113 +1,166 @@
 //! The server's side of mutual TLS.
 
 use std::{
+    collections::BTreeMap,
     io,
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
 use rustls::{
-    CertificateError, RootCertStore, ServerConfig,
+    ServerConfig,
     pki_types::{CertificateDer, UnixTime},
-    server::{NoServerSessionStorage, WebPkiClientVerifier, danger::ClientCertVerifier},
+    server::NoServerSessionStorage,
 };
-use tokio::net::TcpStream;
+use tokio::{net::TcpStream, sync::watch};
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
-use x509_parser::parse_x509_certificate;
+use x509_parser::{certificate::X509Certificate, parse_x509_certificate};
 
-use super::Identity;
+use super::{
+    Identity,
+    identity::trust_domains_of,
+    trust::{ClientTrust, Vouched},
+};
 use crate::{
-    config::{ConfigError, crypto, pem, schema},
+    config::{
+        ConfigError, crypto, pem, schema,
+        tls_errors::{self, TlsPeer},
+    },
     telemetry::METRICS,
 };
 
-/// One set of certificate, key, CA and CRL. A reload replaces it whole.
+pub const CLIENT: TlsPeer = TlsPeer {
+    name: "the client",
+    ca_setting: "server.tls.client_ca",
+    name_setting: "the client's own settings",
+    certificate_setting: "server.tls.cert",
+    plaintext_cure: "turn on TLS there, or use server.admin_listen for health and metrics",
+};
+
+const STALE_LIST_REMINDER: Duration = Duration::from_hours(1);
+
+/// One set of certificate, key, CAs and revocation lists. A reload replaces it whole.
 pub struct ServerTls {
     acceptor: TlsAcceptor,
-    /// Every CA trusted since the start: open connections outlive a change of CA.
-    past_and_present_cas: Vec<CertificateDer<'static>>,
-    revocations: Arc<dyn ClientCertVerifier>,
+    chain: Vec<CertificateDer<'static>>,
+    trust: Arc<ClientTrust>,
 }
 
 /// The other end of a connection.
 pub struct Peer {
     pub identity: Identity,
+    /// The first moment at which its certificate is no longer valid.
+    pub expires_at: SystemTime,
     chain: Vec<CertificateDer<'static>>,
+    accepted_at: UnixTime,
 }
 
 impl ServerTls {
-    pub fn load(files: &schema::ServerTls, previous: Option<&Self>) -> Result<Self, ConfigError> {
+    pub fn load(files: &schema::ServerTls) -> Result<Self, ConfigError> {
         let (chain, key) = (pem::certificates(&files.cert)?, pem::private_key(&files.key)?);
-        let cas = pem::certificates(&files.client_ca)?;
-        let crls = files.crl.as_deref().map(pem::revocation_lists).transpose()?.unwrap_or_default();
-        let verifier = |cas: &[CertificateDer<'static>]| {
-            let mut roots = RootCertStore::empty();
-            for ca in cas {
-                roots
-                    .add(ca.clone())
-                    .map_err(|error| ConfigError::at(files.client_ca.display(), error))?;
-            }
-            // A CA that has published no list has revoked nothing.
-            let builder = WebPkiClientVerifier::builder_with_provider(roots.into(), crypto())
-                .with_crls(crls.clone())
-                .allow_unknown_revocation_status();
-            builder.build().map_err(|error| ConfigError::at("server.tls.crl", error))
-        };
-
-        let expiries = [("server", expiry(&chain)), ("client_ca", expiry(&cas))];
-        let builder =
-            ServerConfig::builder_with_provider(crypto()).with_safe_default_protocol_versions();
-        let builder = builder.map_err(|error| ConfigError::at("server.tls", error))?;
-        let (cert, key_file) = (files.cert.display(), files.key.display());
-        let mismatch =
-            format!("the certificate {cert} and the key {key_file} cannot be used together");
-        let config =
-            builder.with_client_cert_verifier(verifier(&cas)?).with_single_cert(chain, key);
-        let mut config = config.map_err(|error| ConfigError::at(mismatch, error))?;
+        let trust = Arc::new(ClientTrust::load(files)?);
+        let mut config = ServerConfig::builder_with_provider(crypto())
+            .with_safe_default_protocol_versions()
+            .map_err(|error| ConfigError::at("server.tls", error))?
+            .with_client_cert_verifier(trust.clone())
+            .with_single_cert(chain.clone(), key)
+            .map_err(|error| {
+                let (cert, key) = (files.cert.display(), files.key.display());
+                ConfigError::at(
+                    format_args!(
+                        "the certificate {cert} and the key {key} cannot be used together"
+                    ),
+                    tls_errors::unusable_pair(&error),
+                )
+            })?;
         config.alpn_protocols = vec![b"h2".to_vec()];
         // A resumed session skips the certificate checks, and would let an expired one back in.
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
-
-        let earlier = previous.iter().flat_map(|previous| &previous.past_and_present_cas);
-        let past_and_present_cas: Vec<_> =
-            cas.iter().chain(earlier.filter(|ca| !cas.contains(ca))).cloned().collect();
-        let revocations = verifier(&past_and_present_cas)?;
-        for (certificate, seconds) in expiries {
-            METRICS.certificate_expiry(certificate).set(seconds);
-        }
-        Ok(Self { acceptor: Arc::new(config).into(), past_and_present_cas, revocations })
+        Ok(Self { acceptor: Arc::new(config).into(), chain, trust })
     }
 
     pub async fn accept(&self, socket: TcpStream) -> io::Result<(TlsStream<TcpStream>, Peer)> {
         let stream = self.acceptor.accept(socket).await?;
         let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
-        let identity =
-            chain.first().and_then(|leaf| Identity::of(&parse_x509_certificate(leaf).ok()?.1));
-        let identity = identity.ok_or_else(|| {
-            io::Error::other("the certificate has no URI SAN, DNS SAN or common name")
-        })?;
-        Ok((stream, Peer { identity, chain }))
+        let accepted_at = UnixTime::now();
+        let Vouched { identity, not_after } =
+            self.vouch(&chain, accepted_at).map_err(io::Error::other)?;
+        Ok((stream, Peer { identity, expires_at: moment(not_after + 1), chain, accepted_at }))
     }
 
-    pub fn has_revoked(&self, peer: &Peer) -> bool {
-        let verdict =
-            self.revocations.verify_client_cert(&peer.chain[0], &peer.chain[1..], UnixTime::now());
-        matches!(verdict, Err(rustls::Error::InvalidCertificate(CertificateError::Revoked)))
+    /// Why a peer that earlier files accepted must not stay connected under these, if so.
+    pub fn distrusts(&self, peer: &Peer) -> Option<String> {
+        match self.vouch(&peer.chain, peer.accepted_at) {
+            Ok(vouched) if vouched.identity == peer.identity => None,
+            Ok(_) => Some("its CA now vouches for other names; it can connect again".into()),
+            Err(error) => Some(CLIENT.explain(&error)),
+        }
+    }
+
+    fn vouch(&self, chain: &[CertificateDer<'_>], now: UnixTime) -> Result<Vouched, rustls::Error> {
+        let (leaf, intermediates) =
+            chain.split_first().ok_or(rustls::Error::NoCertificatesPresented)?;
+        Ok(self.trust.vouch(leaf, intermediates, now)?)
+    }
+
+    /// Keeps the metrics about the files in force, and warns while a revocation list is overdue.
+    pub async fn report(mut files: watch::Receiver<Arc<Self>>) {
+        loop {
+            let next_look = files.borrow_and_update().report_now();
+            if let Ok(Err(_)) = tokio::time::timeout(next_look, files.changed()).await {
+                return;
+            }
+        }
+    }
+
+    /// Returns how soon there may be more to say.
+    fn report_now(&self) -> Duration {
+        let not_after =
+            |certificate: &X509Certificate<'_>| certificate.validity().not_after.timestamp();
+        // An old CA stays in the file while its successor takes over, and its end is no news.
+        let mut authorities: Vec<_> = parsed(&self.trust.authorities).collect();
+        authorities.sort_by_key(not_after);
+        let successors: BTreeMap<_, _> = authorities
+            .into_iter()
+            .map(|ca| (trust_domains_of(&ca).pop().unwrap_or_else(|| ca.subject().to_string()), ca))
+            .collect();
+        for (label, first_to_expire) in [
+            ("server", parsed(&self.chain).min_by_key(not_after)),
+            ("client_ca", successors.into_values().min_by_key(not_after)),
+        ] {
+            if let Some(certificate) = first_to_expire {
+                let not_before = certificate.validity().not_before.timestamp();
+                METRICS.set_certificate_validity(label, not_before, not_after(&certificate));
+            }
+        }
+
+        for issuer in self.trust.revocations.unmatched() {
+            tracing::warn!(
+                issuer,
+                "no CA of that name in client_ca signed this revocation list, so it revokes \
+                 nothing of theirs; remove it, or fetch it again"
+            );
+        }
+        let next_update = self.trust.revocations.next_update();
+        METRICS.set_crl_next_update(next_update.as_ref().map(|update| update.at));
+        let Some(update) = next_update else { return Duration::MAX };
+        moment(update.at).duration_since(SystemTime::now()).unwrap_or_else(|_| {
+            tracing::warn!(
+                issuer = update.issuer,
+                next_update = %humantime::format_rfc3339_seconds(moment(update.at)),
+                "a revocation list (CRL) is past its nextUpdate. It still revokes, but later \
+                 revocations are unknown; fetch a new one"
+            );
+            STALE_LIST_REMINDER
+        })
     }
 }
 
-impl Peer {
-    /// How long its certificate is still valid.
-    pub fn valid_for(&self) -> Duration {
-        let last_second = u64::try_from(expiry(&self.chain[..1])).unwrap_or(0);
-        let end = SystemTime::UNIX_EPOCH + Duration::from_secs(last_second + 1);
-        end.duration_since(SystemTime::now()).unwrap_or_default()
-    }
+fn parsed<'a>(certificates: &'a [CertificateDer<'_>]) -> impl Iterator<Item = X509Certificate<'a>> {
+    certificates.iter().filter_map(|der| Some(parse_x509_certificate(der).ok()?.1))
 }
 
-/// When the first of the certificates expires, in seconds since 1970.
-fn expiry(certificates: &[CertificateDer<'_>]) -> i64 {
-    let parsed = certificates.iter().filter_map(|der| parse_x509_certificate(der).ok());
-    parsed.map(|(_, certificate)| certificate.validity().not_after.timestamp()).min().unwrap_or(0)
+fn moment(seconds_since_1970: i64) -> SystemTime {
+    SystemTime::UNIX_EPOCH + Duration::from_secs(seconds_since_1970.try_into().unwrap_or(0))
 }

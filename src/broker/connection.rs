@@ -22,7 +22,7 @@ use tokio_rustls::TlsConnector;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    LinkState, errors,
+    LinkState, error,
     pool::Role,
     transport::{self, Socket, Transport},
 };
@@ -138,7 +138,7 @@ impl Connection {
         let properties = ConnectionProperties::default().with_connection_name(name.into());
         let amqp = lapin::Connection::connector(uri, transport::runtime(), connect, properties)
             .await
-            .map_err(|error| errors::explain(&error))?;
+            .map_err(|error| error::explain(&error))?;
         Ok(Self {
             amqp,
             endpoint: endpoint.clone(),
@@ -158,7 +158,7 @@ impl Connection {
     pub async fn call<T>(&self, call: impl Future<Output = lapin::Result<T>>) -> Result<T> {
         tokio::select! {
             biased;
-            result = call => result.map_err(|error| errors::explain(&error)),
+            result = call => result.map_err(|error| error::explain(&error)),
             lost = self.lost() => Err(lost),
         }
     }

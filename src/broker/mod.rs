@@ -1,7 +1,7 @@
 //! The only user of lapin: connections, publish lanes, consumers and topology.
 
 mod connection;
-mod errors;
+mod error;
 mod lane;
 mod link;
 mod mailbox;

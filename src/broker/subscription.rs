@@ -9,7 +9,7 @@ use futures_util::{
 use lapin::options::{BasicAckOptions, BasicConsumeOptions, BasicNackOptions, BasicRejectOptions};
 
 use super::{
-    Link, Message, STREAM_OFFSET, errors,
+    Link, Message, STREAM_OFFSET, error,
     link::detached,
     pool::{Lease, Role},
     values::{self, short},
@@ -156,7 +156,7 @@ impl Subscription {
                 redelivered: delivery.redelivered,
                 message: Message::from(delivery),
             })),
-            Some(Err(error)) => Arrival::Lost(errors::explain(&error)),
+            Some(Err(error)) => Arrival::Lost(error::explain(&error)),
             None if !self.lease.is_open() => {
                 Arrival::Lost(Failure::unavailable("the broker closed the connection"))
             }

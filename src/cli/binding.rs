@@ -54,8 +54,15 @@ impl Binding {
     pub async fn unbind(self) -> Result<()> {
         let request =
             pb::UnbindRequest { binding: Some(self.spec()), broker: self.choice.chosen() };
-        self.gateway.connect().await?.topology().unbind(request).await?;
-        terminal::say(format!("unbound {} from {}", self.destination_name(), self.exchange))
+        let response = self.gateway.connect().await?.topology().unbind(request).await?;
+        let (from, to) = (&self.exchange, self.destination_name());
+        terminal::say(match response.get_ref().existed {
+            Some(true) => format!("unbound {to} from {from}"),
+            Some(false) => format!("there was no such binding from {from} to {to}"),
+            None => format!(
+                "no such binding leads from {from} to {to} now; the broker does not say whether one did"
+            ),
+        })
     }
 
     fn destination_name(&self) -> &str {

@@ -112,11 +112,9 @@ impl Certs {
             Action::Issue { name, identity, hosts } if name != SERVER && hosts.is_empty() => {
                 let identity =
                     identity.clone().unwrap_or_else(|| format!("spiffe://rabbitgate.dev/{name}"));
-                self.issue(
-                    name,
-                    vec![SanType::URI(identity.try_into()?)],
-                    ExtendedKeyUsagePurpose::ClientAuth,
-                )
+                let names = vec![SanType::URI(identity.as_str().try_into()?)];
+                self.issue(name, names, ExtendedKeyUsagePurpose::ClientAuth)?;
+                terminal::say(format!("a [[clients]] rule matches it with identity = {identity:?}"))
             }
             Action::Issue { .. } => {
                 Err(Exit::Usage

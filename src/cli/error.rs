@@ -4,7 +4,7 @@ use std::{error::Error as _, iter, process::ExitCode};
 
 use tonic::{Code, Status};
 
-use super::terminal;
+use super::{flags::name_flags, terminal};
 use crate::{
     config::ConfigError,
     model::reason_name,
@@ -62,7 +62,7 @@ impl From<Reason> for Exit {
     }
 }
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug, Clone, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
     pub exit: Exit,
@@ -74,7 +74,7 @@ impl Error {
         Exit::from(reason).because(format!(
             "{}: {}",
             reason_name(reason),
-            terminal::safe_line(message)
+            terminal::safe_line(&name_flags(message))
         ))
     }
 

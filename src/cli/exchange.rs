@@ -110,14 +110,12 @@ impl Exchange {
                 }
             }
             Action::Delete { name, force } => {
-                client
-                    .delete_exchange(pb::DeleteExchangeRequest {
-                        name: name.clone(),
-                        force,
-                        broker,
-                    })
-                    .await?;
-                terminal::say(format!("deleted exchange {name}"))
+                let request = pb::DeleteExchangeRequest { name: name.clone(), force, broker };
+                terminal::say(match client.delete_exchange(request).await?.get_ref().existed {
+                    Some(true) => format!("deleted exchange {name}"),
+                    Some(false) => format!("there was no exchange {name}"),
+                    None => format!("there is no exchange {name} now"),
+                })
             }
         }
     }

@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use clap::Args;
 use tonic::{Code, transport::Endpoint};
-use tonic_health::pb::{
-    HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
-};
 
 use super::{
     connection::{Address, diagnosis, never_answered},
     error::{Exit, Result},
     terminal, values,
+};
+use crate::pb::health::{
+    HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient,
 };
 
 #[derive(Args)]

@@ -6,7 +6,9 @@ mod connection;
 mod consume;
 mod error;
 mod exchange;
+mod flags;
 mod health;
+mod mover;
 mod outbox;
 mod properties;
 mod publish;
@@ -51,6 +53,8 @@ enum Command {
     Publish(publish::Publish),
     /// Write messages to standard output, and acknowledge what was written
     Consume(consume::Consume),
+    /// Move a queue's messages elsewhere, and acknowledge each only after its copy is confirmed
+    Move(mover::Move),
     /// Declare, inspect, purge and delete queues
     Queue(queue::Queue),
     /// Declare, list and delete exchanges
@@ -102,6 +106,7 @@ impl Command {
             Self::Serve(command) => command.run(),
             Self::Publish(command) => block_on(command.run()),
             Self::Consume(command) => block_on(command.run()),
+            Self::Move(command) => block_on(command.run()),
             Self::Queue(command) => block_on(command.run()),
             Self::Exchange(command) => block_on(command.run()),
             Self::Bind(binding) => block_on(binding.bind()),

@@ -35,7 +35,7 @@ pub struct Properties {
     reply_to: Option<String>,
     /// How long it may wait in a queue
     #[arg(long, value_parser = values::duration, value_name = "DURATION")]
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "crate::config::duration")]
     expiration: Option<Duration>,
     /// Without it, the gateway assigns one
     #[arg(long, value_name = "ID")]
@@ -56,29 +56,21 @@ pub struct Properties {
 }
 
 impl Properties {
-    /// These, with `base` supplying whatever they leave unset.
-    pub fn over(&self, base: Self) -> pb::MessageProperties {
-        let mode = if self.transient || base.transient {
-            DeliveryMode::Transient
-        } else {
-            DeliveryMode::Unspecified
-        };
+    pub fn to_proto(&self) -> pb::MessageProperties {
+        let mode = if self.transient { DeliveryMode::Transient } else { DeliveryMode::Unspecified };
         pb::MessageProperties {
-            content_type: self.content_type.clone().or(base.content_type),
-            content_encoding: self.content_encoding.clone().or(base.content_encoding),
+            content_type: self.content_type.clone(),
+            content_encoding: self.content_encoding.clone(),
             delivery_mode: mode.into(),
-            priority: self.priority.or(base.priority),
-            correlation_id: self.correlation_id.clone().or(base.correlation_id),
-            reply_to: self.reply_to.clone().or(base.reply_to),
-            expiration: self.expiration.or(base.expiration).map(time::to_proto),
-            message_id: self.message_id.clone().or(base.message_id),
-            timestamp: self
-                .timestamp
-                .or(base.timestamp)
-                .map(|seconds| prost_types::Timestamp { seconds, nanos: 0 }),
-            r#type: self.kind.clone().or(base.kind),
-            user_id: self.user_id.clone().or(base.user_id),
-            app_id: self.app_id.clone().or(base.app_id),
+            priority: self.priority,
+            correlation_id: self.correlation_id.clone(),
+            reply_to: self.reply_to.clone(),
+            expiration: self.expiration.map(time::to_proto),
+            message_id: self.message_id.clone(),
+            timestamp: self.timestamp.map(|seconds| prost_types::Timestamp { seconds, nanos: 0 }),
+            r#type: self.kind.clone(),
+            user_id: self.user_id.clone(),
+            app_id: self.app_id.clone(),
         }
     }
 }

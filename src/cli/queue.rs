@@ -66,7 +66,7 @@ struct Declare {
     /// The queue
     name: String,
     /// Without it, the virtual host's default
-    #[arg(long = "type", value_enum, value_name = "TYPE")]
+    #[arg(long = "type", value_enum, ignore_case = true, value_name = "TYPE")]
     kind: Option<Kind>,
     /// Gone after a broker restart
     #[arg(long)]
@@ -87,7 +87,7 @@ struct Declare {
     #[arg(long, value_name = "N")]
     max_length_bytes: Option<u64>,
     /// What a full queue does
-    #[arg(long, value_enum)]
+    #[arg(long, value_enum, ignore_case = true)]
     overflow: Option<Overflow>,
     /// The highest priority that it tells apart
     #[arg(long, value_name = "N")]
@@ -200,10 +200,13 @@ impl Queue {
                 let response = client
                     .delete_queue(pb::DeleteQueueRequest { name: name.clone(), force, broker })
                     .await?;
-                terminal::say(format!(
-                    "deleted queue {name}; messages discarded: {}",
-                    response.get_ref().deleted_messages
-                ))
+                let pb::DeleteQueueResponse { deleted_messages, existed } = response.into_inner();
+                let discarded = format!("messages discarded: {deleted_messages}");
+                terminal::say(match existed {
+                    Some(true) => format!("deleted queue {name}; {discarded}"),
+                    Some(false) => format!("there was no queue {name}"),
+                    None => format!("there is no queue {name} now; {discarded}"),
+                })
             }
         }
     }

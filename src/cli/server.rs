@@ -66,6 +66,7 @@ impl Config {
         let Action::Check(file) = self.action;
         let settings = file.load()?;
         app::check(&settings)?;
+        settings.warnings.iter().for_each(terminal::warn);
         terminal::print(settings.render())
     }
 }

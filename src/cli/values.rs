@@ -13,10 +13,9 @@ pub type Field = (String, pb::FieldValue);
 const LONGEST: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 
 pub fn duration(text: &str) -> Result<Duration, String> {
-    match humantime::parse_duration(text) {
-        Ok(duration) if duration <= LONGEST => Ok(duration),
-        Ok(_) => Err("longer than 100 years".into()),
-        Err(error) => Err(error.to_string()),
+    match crate::config::duration::parse(text)? {
+        duration if duration <= LONGEST => Ok(duration),
+        _ => Err("longer than 100 years".into()),
     }
 }
 

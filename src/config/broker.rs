@@ -1,14 +1,13 @@
 //! A broker profile, checked and ready to connect with.
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use rustls::ClientConfig;
 use url::Url;
 
 use super::{
-    ConfigError, Endpoint, Secret, broker_tls, endpoint,
+    ConfigError, Credentials, Endpoint, Secret, broker_tls, endpoint,
     profile::{Auth, BrokerSettings},
-    read_text,
 };
 use crate::model::{Failure, Quoted, names};
 
@@ -22,12 +21,6 @@ pub struct Profile {
     pub tls: Arc<ClientConfig>,
     /// The management API without its login, and that login if the URL had one.
     pub management: Option<(Url, Option<Credentials>)>,
-}
-
-#[derive(Debug, Clone)]
-pub struct Credentials {
-    pub user: String,
-    pub password: Secret,
 }
 
 impl Profile {
@@ -74,7 +67,9 @@ impl Profile {
             names::check_short("vhost", &profile.prefixed(vhost))
                 .map_err(|failure| ConfigError(failure.message))?;
         }
-        profile.credentials(&profile.endpoints[0])?;
+        for endpoint in &profile.endpoints {
+            profile.credentials(endpoint)?;
+        }
         Ok(profile)
     }
 
@@ -104,32 +99,7 @@ impl Profile {
 
     /// Reads the credentials file afresh, if there is one.
     pub fn credentials(&self, endpoint: &Endpoint) -> Result<Credentials, ConfigError> {
-        let settings = &self.settings;
-        let (mut user, mut password) = (None, None);
-        if let Some(file) = &settings.credentials_file {
-            let text = read_text(file)?;
-            let password_key = &settings.credentials_password_key;
-            user = credential(file, &text, &settings.credentials_user_key)?;
-            password = credential(file, &text, password_key)?.map(Secret::new);
-            if password.is_none() && settings.auth == Auth::Plain {
-                return Err(ConfigError::at(
-                    file.display(),
-                    format_args!("has no line `{password_key} = ...`"),
-                ));
-            }
-        }
-        // With a certificate as the login, the user's name is known only if it is given.
-        let fallback = if settings.auth == Auth::Plain { "guest" } else { "" };
-        Ok(Credentials {
-            user: user
-                .or(settings.user.clone())
-                .or(endpoint.user.clone())
-                .unwrap_or_else(|| fallback.into()),
-            password: password
-                .or(settings.password.clone())
-                .or(endpoint.password.clone())
-                .unwrap_or_else(|| Secret::new(fallback)),
-        })
+        Credentials::read(&self.settings, endpoint)
     }
 }
 
@@ -149,7 +119,10 @@ fn endpoints(settings: &BrokerSettings) -> Result<Vec<Endpoint>, ConfigError> {
 }
 
 fn check_durations(settings: &BrokerSettings) -> Result<(), ConfigError> {
-    let (moment, year) = (Duration::from_millis(10), Duration::from_secs(365 * 24 * 3600));
+    if settings.heartbeat.subsec_nanos() != 0 {
+        return Err(ConfigError("heartbeat must be whole seconds, at least 1s".into()));
+    }
+    let (moment, year) = (Duration::from_millis(10), Duration::from_hours(365 * 24));
     for (name, value, least, most) in [
         (
             "heartbeat",
@@ -180,26 +153,4 @@ fn management(text: &str) -> Result<(Url, Option<Credentials>), ConfigError> {
         (true, Ok(()), Ok(())) => Ok((url, login)),
         _ => Err(ConfigError("must start with http:// or https://".into())),
     }
-}
-
-/// The value of one `key = value` line. Quotes around the value are not part of it.
-fn credential(file: &Path, text: &str, wanted: &str) -> Result<Option<String>, ConfigError> {
-    let mut found = None;
-    for (at, line) in text.lines().flat_map(|line| line.split('\r')).map(str::trim).enumerate() {
-        if line.is_empty() || line.starts_with('#') {
-            continue;
-        }
-        let wrong = |cause: &str| {
-            ConfigError::at(format_args!("{} line {}", file.display(), at + 1), cause)
-        };
-        let (key, value) = line.split_once('=').ok_or_else(|| wrong("expected `key = value`"))?;
-        let value = value.trim();
-        let unquoted = ['"', '\'']
-            .into_iter()
-            .find_map(|quote| value.strip_prefix(quote)?.strip_suffix(quote));
-        if key.trim() == wanted && found.replace(unquoted.unwrap_or(value).to_owned()).is_some() {
-            return Err(wrong(&format!("sets {wanted} a second time")));
-        }
-    }
-    Ok(found)
 }

@@ -10,32 +10,46 @@ use rustls::{
 };
 
 use super::{
-    ConfigError, Secret, crypto, pem,
+    ConfigError, Secret, ServerTrust, binary_formats, crypto, pem,
     profile::{BrokerTls, TlsVersion},
-    read_bytes,
+    read_bytes, tls_errors,
 };
 
-type Identity = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
+struct ClientIdentity {
+    chain: Vec<CertificateDer<'static>>,
+    key: PrivateKeyDer<'static>,
+}
 
 /// Where nothing is `used`, it trusts no one, and the system's roots are not read.
 pub(super) fn client_config(tls: &BrokerTls, used: bool) -> Result<Arc<ClientConfig>, ConfigError> {
+    for (name, store, password) in [
+        ("trust_store", &tls.trust_store, &tls.trust_store_password),
+        ("key_store", &tls.key_store, &tls.key_store_password),
+    ] {
+        if password.is_some() && store.is_none() {
+            return Err(ConfigError(format!("tls.{name}_password is set without tls.{name}")));
+        }
+    }
     let versions: &[_] = match tls.min_version {
         TlsVersion::V1_2 => &[&TLS13, &TLS12],
         TlsVersion::V1_3 => &[&TLS13],
     };
-    let unusable = |error| ConfigError::at("tls", error);
     let builder = ClientConfig::builder_with_provider(crypto())
         .with_protocol_versions(versions)
-        .map_err(unusable)?;
-    let builder =
-        builder.with_root_certificates(if used { roots(tls)? } else { RootCertStore::empty() });
+        .map_err(|error| ConfigError::at("tls", error))?;
+    let builder = match used {
+        true => builder.dangerous().with_custom_certificate_verifier(trust(tls)?),
+        false => builder.with_root_certificates(RootCertStore::empty()),
+    };
     Ok(Arc::new(match identity(tls)? {
-        Some((chain, key)) => builder.with_client_auth_cert(chain, key).map_err(unusable)?,
+        Some(ClientIdentity { chain, key }) => builder
+            .with_client_auth_cert(chain, key)
+            .map_err(|error| ConfigError::at("tls", tls_errors::unusable_pair(&error)))?,
         None => builder.with_no_client_auth(),
     }))
 }
 
-fn roots(tls: &BrokerTls) -> Result<RootCertStore, ConfigError> {
+fn trust(tls: &BrokerTls) -> Result<Arc<ServerTrust>, ConfigError> {
     let mut certificates =
         tls.ca.as_deref().map(pem::certificates).transpose()?.unwrap_or_default();
     if let Some(path) = &tls.trust_store {
@@ -45,36 +59,29 @@ fn roots(tls: &BrokerTls) -> Result<RootCertStore, ConfigError> {
             KeyStoreEntry::Certificate(certificate) => Some(certificate.as_der().to_vec().into()),
             _ => None,
         }));
-    } else if tls.ca.is_none() {
-        certificates = rustls_native_certs::load_native_certs().certs;
     }
-    let mut roots = RootCertStore::empty();
-    match roots.add_parsable_certificates(certificates) {
-        (0, _) => Err(ConfigError(
-            "found no CA certificate to trust; set tls.ca or tls.trust_store to a file with one"
-                .into(),
-        )),
-        _ => Ok(roots),
+    match tls.ca.as_ref().or(tls.trust_store.as_ref()) {
+        Some(path) => ServerTrust::of(path.display(), certificates),
+        None => ServerTrust::system().map_err(|error| ConfigError::at("tls.ca is not set", error)),
     }
 }
 
-fn identity(tls: &BrokerTls) -> Result<Option<Identity>, ConfigError> {
+fn identity(tls: &BrokerTls) -> Result<Option<ClientIdentity>, ConfigError> {
     match (&tls.cert, &tls.key, &tls.key_store) {
         (None, None, None) => Ok(None),
-        (Some(cert), Some(key), None) => {
-            Ok(Some((pem::certificates(cert)?, pem::private_key(key)?)))
-        }
+        (Some(cert), Some(key), None) => Ok(Some(ClientIdentity {
+            chain: pem::certificates(cert)?,
+            key: pem::private_key(key)?,
+        })),
         (None, None, Some(path)) => {
             let store = open_store(path, &tls.key_store_password, Pkcs12ImportPolicy::Strict)?;
             let (_, entry) = store.private_key_chain().ok_or_else(|| {
                 ConfigError::at(path.display(), "holds no private key with its certificate")
             })?;
-            let chain = entry
-                .certs()
-                .iter()
-                .map(|certificate| certificate.as_der().to_vec().into())
-                .collect();
-            Ok(Some((chain, PrivatePkcs8KeyDer::from(entry.key().as_der().to_vec()).into())))
+            Ok(Some(ClientIdentity {
+                chain: entry.certs().iter().map(|cert| cert.as_der().to_vec().into()).collect(),
+                key: PrivatePkcs8KeyDer::from(entry.key().as_der().to_vec()).into(),
+            }))
         }
         _ => Err(ConfigError(
             "a client identity is either tls.cert with tls.key, or tls.key_store".into(),
@@ -87,12 +94,15 @@ fn open_store(
     password: &Option<Secret>,
     policy: Pkcs12ImportPolicy,
 ) -> Result<KeyStore, ConfigError> {
-    pem::refuse_jks(path)?;
-    KeyStore::from_pkcs12(&read_bytes(path)?, password.as_ref().map_or("", Secret::expose), policy)
-        .map_err(|error| {
+    let bytes = read_bytes(path)?;
+    binary_formats::refuse_jks(path, &bytes)?;
+    KeyStore::from_pkcs12(&bytes, password.as_ref().map_or("", Secret::expose), policy).map_err(
+        |_| {
             ConfigError::at(
                 path.display(),
-                format_args!("is not PKCS#12, or its password is wrong ({error})"),
+                "is not PKCS#12, or its password is wrong. PEM belongs in tls.ca, tls.cert and \
+                 tls.key",
             )
-        })
+        },
+    )
 }

@@ -59,6 +59,13 @@ pub(super) fn parse_url(text: &str) -> Result<Url, ConfigError> {
              or use the user and password settings",
         );
     }
+    if rest.rsplit_once('@').is_some_and(|(login, _)| {
+        login.is_empty()
+            || login.starts_with(':')
+            || login.split_once(':').is_some_and(|(_, password)| password.is_empty())
+    }) {
+        return wrong("has an empty user or password");
+    }
     Url::parse(text.trim()).map_err(|error| ConfigError(format!("is not a URL: {error}")))
 }
 
@@ -73,6 +80,9 @@ impl Endpoint {
         let Some(host) = url.host_str().filter(|host| !host.is_empty()) else {
             return wrong("has no host");
         };
+        if host.contains([',', ';']) {
+            return wrong("names several hosts; write a list, with each in quotes");
+        }
         // A lone `/` is the empty virtual host by the letter, but nobody means that.
         let path = url.path().strip_prefix('/').unwrap_or_default();
         let vhost = path.strip_suffix('/').unwrap_or(path);
@@ -90,14 +100,17 @@ impl Endpoint {
         };
         for (name, value) in url.query_pairs() {
             match (&*name, value.parse::<u32>()) {
-                ("heartbeat", Ok(seconds)) => {
+                ("heartbeat", Ok(seconds @ 1..=0xffff)) => {
                     endpoint.heartbeat = Some(Duration::from_secs(seconds.into()))
                 }
-                ("connection_timeout", Ok(millis)) => {
+                ("connection_timeout", Ok(millis @ 1..)) => {
                     endpoint.connection_timeout = Some(Duration::from_millis(millis.into()))
                 }
-                ("heartbeat" | "connection_timeout", _) => {
-                    return wrong("has a parameter that is not a whole number");
+                ("heartbeat", _) => {
+                    return wrong("has a heartbeat that is not a whole number from 1 to 65535");
+                }
+                ("connection_timeout", _) => {
+                    return wrong("has a connection_timeout that is not a whole number above 0");
                 }
                 _ => {
                     let name = name.escape_debug();

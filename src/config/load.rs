@@ -5,12 +5,14 @@ use std::{
     sync::Arc,
 };
 
-use toml::{Table, Value};
+use toml::Table;
 
-use super::{ConfigError, DEFAULT_BROKER, Profile, Settings, read_text, schema::Schema};
+use super::{
+    ConfigError, DEFAULT_BROKER, Profile, Settings, environment::Environment, read_text,
+    schema::Schema, typed,
+};
 use crate::model::fields::MAX_DEPTH;
 
-const ENV_PREFIX: &str = "RABBITGATE_";
 /// Leaves room in AMQP's 128 KiB frame for the properties, and for headers that the broker adds.
 const MAX_HEADER_BYTES: usize = 112 << 10;
 /// The most that RabbitMQ can be set to take.
@@ -28,10 +30,12 @@ client_ca = "ca.pem"
 const NO_CLIENTS: &str = r#"no client rule is set, so every call would be denied. Add:
 
 [[clients]]
-identity = "spiffe://example.org/orders/*"
+identity = "spiffe://rabbitgate.dev/*"
 configure = ["orders*"]
 write = ["orders*"]
-read = ["orders*"]"#;
+read = ["orders*"]
+
+That identity matches what `rabbitgate certs issue NAME` makes."#;
 
 const NO_BROKER: &str = r#"no default broker is set. Add:
 
@@ -41,8 +45,8 @@ urls = ["amqp://guest:guest@127.0.0.1:5672"]"#;
 impl Settings {
     pub fn load(file: Option<&Path>) -> Result<Self, ConfigError> {
         let mut table = file.map(parse_file).transpose()?.unwrap_or_default();
-        apply_environment(&mut table)?;
-        let mut schema = deserialize(&table)?;
+        let mut environment = Environment::apply(&mut table)?;
+        let mut schema = typed::to_schema(table, &mut environment.overrides)?;
         let folder = file.and_then(Path::parent).unwrap_or(Path::new(""));
         let data_dir = schema.server.data_dir.as_mut();
         data_dir.into_iter().for_each(|path| *path = folder.join(&path));
@@ -66,7 +70,8 @@ impl Settings {
             Ok((name.clone(), Arc::new(profile)))
         });
         let profiles = profiles.collect::<Result<_, ConfigError>>()?;
-        Ok(Self { schema, tls, profiles, file: file.map(Path::to_owned) })
+        let (warnings, file) = (environment.warnings, file.map(Path::to_owned));
+        Ok(Self { schema, tls, profiles, warnings, file })
     }
 }
 
@@ -74,7 +79,11 @@ impl Schema {
     /// Every file that the settings name.
     pub(super) fn files(&mut self) -> impl Iterator<Item = &mut PathBuf> {
         let server = self.server.tls.iter_mut().flat_map(|tls| {
-            [&mut tls.cert, &mut tls.key, &mut tls.client_ca].into_iter().chain(&mut tls.crl)
+            let limited = tls.ca_limits.iter_mut().map(|limit| &mut limit.ca);
+            [&mut tls.cert, &mut tls.key, &mut tls.client_ca]
+                .into_iter()
+                .chain(&mut tls.crl)
+                .chain(limited)
         });
         let brokers = self.brokers.values_mut().flat_map(|broker| {
             let tls = broker.tls.iter_mut().flat_map(|tls| {
@@ -96,50 +105,6 @@ fn parse_file(file: &Path) -> Result<Table, ConfigError> {
     })
 }
 
-/// `RABBITGATE_SERVER__LISTEN` sets `server.listen`. A value in brackets is a TOML list.
-fn apply_environment(table: &mut Table) -> Result<(), ConfigError> {
-    for (variable, text) in std::env::vars_os() {
-        let variable = variable.to_string_lossy();
-        let Some(path) = variable.strip_prefix(ENV_PREFIX).map(str::to_lowercase) else { continue };
-        // The others, such as RABBITGATE_CONFIG, belong to the command line.
-        if !path.contains("__") && path != "clients" {
-            continue;
-        }
-        let text =
-            text.into_string().map_err(|_| ConfigError::at(&variable, "is not UTF-8 text"))?;
-        let value = text.parse().ok().filter(Value::is_array).unwrap_or(Value::String(text));
-        let (parents, last) = path.rsplit_once("__").unwrap_or(("", &path));
-        let parent = parents
-            .split_terminator("__")
-            .try_fold(&mut *table, |table, key| {
-                table.entry(key).or_insert_with(|| Table::new().into()).as_table_mut()
-            })
-            .ok_or_else(|| {
-                ConfigError::at(&variable, "names a key inside a setting that is not a table")
-            })?;
-        parent.insert(last.into(), value);
-    }
-    Ok(())
-}
-
-/// The `config` crate converts the environment's text to numbers, and names the key in its errors.
-fn deserialize(table: &Table) -> Result<Schema, ConfigError> {
-    let merged = config::File::from_str(&table.to_string(), config::FileFormat::Toml);
-    config::Config::builder()
-        .add_source(merged)
-        .build()
-        .and_then(config::Config::try_deserialize)
-        .map_err(|error| ConfigError(without_quoted_value(&error.to_string())))
-}
-
-/// A type error quotes the misplaced value, which may be a URL or a password.
-fn without_quoted_value(message: &str) -> String {
-    match (message.split_once("string \""), message.rsplit_once("\", expected")) {
-        (Some((before, _)), Some((_, after))) => format!("{before}string, expected{after}"),
-        _ => message.into(),
-    }
-}
-
 fn check_ranges(Schema { server, limits, .. }: &Schema) -> Result<(), ConfigError> {
     const ANY: usize = u32::MAX as usize;
     let millis = |duration: std::time::Duration| duration.as_millis() as usize;
@@ -151,6 +116,11 @@ fn check_ranges(Schema { server, limits, .. }: &Schema) -> Result<(), ConfigErro
             "server.idle_notice_interval, in milliseconds,",
             millis(server.idle_notice_interval),
             10..=ANY,
+        ),
+        (
+            "server.max_connection_age, in milliseconds,",
+            server.max_connection_age.map_or(ANY, millis),
+            100..=ANY,
         ),
         ("limits.message_bytes", limits.message_bytes.0, 1..=MAX_MESSAGE_BYTES),
         ("limits.header_bytes", limits.header_bytes.0, 1..=MAX_HEADER_BYTES),

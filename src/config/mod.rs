@@ -1,22 +1,30 @@
 //! The only reader of settings, and of the files that they name.
 
+mod binary_formats;
 mod broker;
 mod broker_tls;
+mod credentials;
 mod endpoint;
+mod environment;
 mod load;
 pub mod named;
 pub mod pem;
 pub mod profile;
 mod reload;
 pub mod schema;
+mod server_trust;
+pub mod tls_errors;
+mod typed;
 mod values;
 
 use std::{collections::BTreeMap, fmt, path::Path, sync::Arc};
 
-pub use broker::{Credentials, Profile};
+pub use broker::Profile;
+pub use credentials::Credentials;
 pub use endpoint::Endpoint;
 pub use reload::watch_files;
-pub use values::{List, Secret};
+pub use server_trust::ServerTrust;
+pub use values::{List, Secret, duration};
 
 use crate::model::fields::FieldLimits;
 
@@ -30,6 +38,8 @@ pub struct Settings {
     pub schema: schema::Schema,
     pub tls: schema::ServerTls,
     pub profiles: BTreeMap<String, Arc<Profile>>,
+    /// What was ignored, for whoever loaded the settings to show.
+    pub warnings: Vec<String>,
     file: Option<std::path::PathBuf>,
 }
 
@@ -67,7 +77,11 @@ fn read_bytes(path: &Path) -> Result<Vec<u8>, ConfigError> {
 }
 
 pub fn read_text(path: &Path) -> Result<String, ConfigError> {
-    match encoding_rs::UTF_8.decode(&read_bytes(path)?) {
+    decode_text(path, &read_bytes(path)?)
+}
+
+fn decode_text(path: &Path, bytes: &[u8]) -> Result<String, ConfigError> {
+    match encoding_rs::UTF_8.decode(bytes) {
         (text, _, false) => Ok(text.into_owned()),
         _ => Err(ConfigError::at(path.display(), "is not UTF-8 text")),
     }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::values::List;
+use super::values::{List, any_case, duration};
 
 /// Header values keep the type that TOML gives them.
 pub type Headers = BTreeMap<String, serde_json::Value>;
@@ -25,12 +25,13 @@ pub struct PublisherSettings {
     pub mqtt_keys: bool,
     pub body_field: Option<String>,
     pub headers_field: Option<String>,
+    #[serde(deserialize_with = "any_case")]
     pub guarantee: Option<GuaranteeName>,
     pub allow_unroutable: bool,
     /// Further attempts after a CONFIRMED publish fails.
     pub retries: u32,
     /// Unset is one second.
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "duration")]
     pub retry_delay: Option<Duration>,
     /// Most of this publisher's messages that await a confirm at once.
     pub batch_size: Option<u32>,
@@ -44,7 +45,7 @@ pub struct PublisherSettings {
     /// `phash2` is computed from the routing key and body; anything else is a constant.
     pub correlation_id: Option<String>,
     pub reply_to: Option<String>,
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "duration")]
     pub expiration: Option<Duration>,
     pub message_id: Option<String>,
     /// Stamp each message with the time of its publish.
@@ -86,6 +87,7 @@ impl Default for ExchangeDeclaration {
 #[serde(deny_unknown_fields)]
 pub struct QueueDeclaration {
     pub name: String,
+    #[serde(default, deserialize_with = "any_case")]
     pub r#type: Option<QueueTypeName>,
 }
 
@@ -102,6 +104,7 @@ pub enum QueueTypeName {
 pub struct BindingDeclaration {
     pub routing_key: String,
     pub headers: Headers,
+    #[serde(deserialize_with = "any_case")]
     pub r#match: HeaderMatchName,
 }
 
@@ -133,6 +136,6 @@ pub struct SourceSettings {
     pub auto_ack: Option<bool>,
     pub charset: Option<String>,
     pub prefetch: Option<u16>,
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "duration")]
     pub ack_deadline: Option<Duration>,
 }

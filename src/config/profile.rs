@@ -4,7 +4,7 @@ use std::{path::PathBuf, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::values::{List, Secret, SecretUrl};
+use super::values::{List, Secret, SecretUrl, any_case, duration};
 
 #[derive(Debug, Clone, PartialEq, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
@@ -26,21 +26,22 @@ pub struct BrokerSettings {
     pub credentials_file: Option<PathBuf>,
     pub credentials_user_key: String,
     pub credentials_password_key: String,
+    #[serde(deserialize_with = "any_case")]
     pub auth: Auth,
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "duration")]
     pub heartbeat: Duration,
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "duration")]
     pub connection_timeout: Duration,
     /// The longest pause between attempts.
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "duration")]
     pub reconnect_interval: Duration,
     /// Off, a lost connection ends its consumers, and no call waits for a new one.
     pub recovery: bool,
     /// A publish unconfirmed for this long is OUTCOME_UNKNOWN.
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "duration")]
     pub confirm_timeout: Duration,
     /// The broker's own setting of that name, which AMQP does not announce.
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "duration")]
     pub consumer_timeout: Duration,
     /// Off, delays and retries are UNSUPPORTED and their queues are not looked for.
     pub delays: bool,
@@ -108,7 +109,7 @@ pub struct BrokerTls {
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize, Serialize)]
-#[serde(try_from = "String")]
+#[serde(try_from = "toml::Value")]
 pub enum TlsVersion {
     #[default]
     #[serde(rename = "1.2")]
@@ -117,12 +118,12 @@ pub enum TlsVersion {
     V1_3,
 }
 
-/// Through text, so that an unquoted `1.3` works too.
-impl TryFrom<String> for TlsVersion {
+/// An unquoted `1.3` works too.
+impl TryFrom<toml::Value> for TlsVersion {
     type Error = &'static str;
 
-    fn try_from(version: String) -> Result<Self, Self::Error> {
-        match version.as_str() {
+    fn try_from(version: toml::Value) -> Result<Self, Self::Error> {
+        match version.as_str().unwrap_or(&version.to_string()) {
             "1.2" => Ok(Self::V1_2),
             "1.3" => Ok(Self::V1_3),
             _ => Err("expected \"1.2\" or \"1.3\""),

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     named::{PublisherSettings, SubscriptionSettings},
     profile::BrokerSettings,
-    values::{ByteSize, List},
+    values::{ByteSize, List, any_case, duration, listen_address},
 };
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize, Serialize)]
@@ -26,17 +26,22 @@ pub struct Schema {
 #[derive(Debug, Clone, PartialEq, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Server {
+    #[serde(deserialize_with = "listen_address")]
     pub listen: SocketAddr,
+    #[serde(deserialize_with = "listen_address")]
     pub admin_listen: SocketAddr,
     /// Turns the outbox on.
     pub data_dir: Option<PathBuf>,
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "duration")]
     pub drain_time: Duration,
     /// A client that answers nothing for this long is disconnected.
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "duration")]
     pub keepalive: Duration,
+    /// A connection this old is told to make its next calls on a new one. Unset is never.
+    #[serde(with = "duration")]
+    pub max_connection_age: Option<Duration>,
     /// Between HEARTBEAT notices on an idle consumer.
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "duration")]
     pub idle_notice_interval: Duration,
     /// Unset is half of the cores, at least one.
     pub threads: Option<usize>,
@@ -51,6 +56,7 @@ impl Default for Server {
             data_dir: None,
             drain_time: Duration::from_secs(25),
             keepalive: Duration::from_secs(30),
+            max_connection_age: None,
             idle_notice_interval: Duration::from_secs(15),
             threads: None,
             tls: None,
@@ -65,12 +71,24 @@ pub struct ServerTls {
     pub key: PathBuf,
     pub client_ca: PathBuf,
     pub crl: Option<PathBuf>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ca_limits: Vec<CaLimit>,
+}
+
+/// The CAs in the file `ca` vouch only for names that match `identities`.
+#[derive(Debug, Clone, PartialEq, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub struct CaLimit {
+    pub ca: PathBuf,
+    pub identities: List<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Deserialize, Serialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Log {
+    #[serde(deserialize_with = "any_case")]
     pub level: LogLevel,
+    #[serde(deserialize_with = "any_case")]
     pub format: LogFormat,
 }
 
@@ -78,6 +96,7 @@ pub struct Log {
 #[serde(rename_all = "lowercase")]
 pub enum LogLevel {
     Error,
+    #[serde(alias = "warning")]
     Warn,
     #[default]
     Info,
@@ -129,7 +148,7 @@ pub struct Limits {
     pub connections_per_identity: usize,
     /// TLS handshakes under way.
     pub handshakes: usize,
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "duration")]
     pub handshake_timeout: Duration,
     /// Concurrent calls on one connection.
     pub calls_per_connection: u32,
@@ -146,7 +165,7 @@ pub struct Limits {
     /// The temporary queue of an exchange source.
     pub temporary_queue_messages: u32,
     pub temporary_queue_bytes: ByteSize,
-    #[serde(with = "humantime_serde")]
+    #[serde(with = "duration")]
     pub temporary_queue_expiry: Duration,
     /// BUFFERED messages.
     pub buffer_bytes: ByteSize,

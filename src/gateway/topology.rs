@@ -164,6 +164,7 @@ impl Gateway {
         let deletion = place.link.delete_queue(&request.name, request.force);
         Ok(pb::DeleteQueueResponse {
             deleted_messages: call.change(&place, "delete queue", &request.name, deletion).await?,
+            existed: None,
         })
     }
 
@@ -213,7 +214,7 @@ impl Gateway {
             place.link.delete_exchange(&request.name, request.force),
         )
         .await?;
-        Ok(pb::DeleteExchangeResponse {})
+        Ok(pb::DeleteExchangeResponse::default())
     }
 
     pub async fn bind(&self, call: &Call, request: pb::BindRequest) -> Result<pb::BindResponse> {
@@ -229,7 +230,7 @@ impl Gateway {
     ) -> Result<pb::UnbindResponse> {
         self.set_binding(call, request.binding, request.broker, false)
             .await
-            .map(|()| pb::UnbindResponse {})
+            .map(|()| pb::UnbindResponse::default())
     }
 
     async fn set_binding(

@@ -1,6 +1,12 @@
 //! The mTLS port: handshakes, connections, and what each call learns from its connection.
 
-use std::{convert::Infallible, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
+use std::{
+    convert::Infallible,
+    net::SocketAddr,
+    pin::pin,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use hyper::{body::Incoming, server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
@@ -20,7 +26,8 @@ use super::{
     status::REASON_TRAILER,
 };
 use crate::{
-    auth::{Caller, Peer, ServerTls},
+    auth::{CLIENT, Caller, Peer, ServerTls},
+    config::{schema::Server, tls_errors::tls_cause},
     gateway::{Allowance, Call, Gateway},
     telemetry::{Counted, METRICS, Traces},
 };
@@ -31,7 +38,12 @@ const STREAM_WINDOW: u32 = 1 << 20;
 const CONNECTION_WINDOW: u32 = 256 << 20;
 const FRAME_BYTES: u32 = 256 << 10;
 
+/// A client is told to move to a new connection this long before its certificate expires, and the
+/// calls under way at the expiry get as long again for their verdicts.
+const EXPIRY_MARGIN: Duration = Duration::from_secs(30);
+
 pub struct Listener {
+    max_connection_age: Option<Duration>,
     gateway: Arc<Gateway>,
     tls: watch::Receiver<Arc<ServerTls>>,
     traces: Traces,
@@ -62,7 +74,7 @@ impl Listener {
         tls: watch::Receiver<Arc<ServerTls>>,
         health: &Health,
         traces: Traces,
-        keepalive: Duration,
+        server: &Server,
     ) -> Arc<Self> {
         let calls = gateway.limits.calls_per_connection;
         let mut http2 = http2::Builder::new(TokioExecutor::new());
@@ -74,9 +86,10 @@ impl Listener {
             .max_concurrent_streams(calls)
             .max_pending_accept_reset_streams(calls as usize)
             .auto_date_header(false)
-            .keep_alive_interval(keepalive / 2)
-            .keep_alive_timeout(keepalive / 2);
+            .keep_alive_interval(server.keepalive / 2)
+            .keep_alive_timeout(server.keepalive / 2);
         Arc::new(Self {
+            max_connection_age: server.max_connection_age,
             routes: services::routes(&gateway, health),
             gateway,
             tls,
@@ -130,7 +143,11 @@ impl Listener {
             Some(Ok(Err(error))) if error.kind() == std::io::ErrorKind::UnexpectedEof => {
                 return Ok(());
             }
-            Some(Ok(Err(error))) => return Err(format!("the TLS handshake failed: {error}")),
+            Some(Ok(Err(error))) => {
+                let cause =
+                    tls_cause(&error).map_or_else(|| error.to_string(), |tls| CLIENT.explain(tls));
+                return Err(format!("the TLS handshake failed: {cause}"));
+            }
             Some(Err(_)) => {
                 return Err("the TLS handshake took too long (limits.handshake_timeout)".into());
             }
@@ -145,18 +162,41 @@ impl Listener {
             Counted::new(&METRICS.client_connections, 1),
         );
 
+        let expired = caller.expired.clone();
         let (listener, template) =
             (self.clone(), Call { caller, tenant, answer_by: None, trace: None });
         let service = service_fn(move |request| listener.call(template.clone(), request));
         let mut connection = pin!(self.http2.serve_connection(TokioIo::new(stream), service));
-        let mut distrusted = pin!(distrusted(&peer, tls));
-        tokio::select! {
-            _ = &mut connection => return Ok(()),
-            cause = &mut distrusted => return Err(format!("the certificate of {owner} {cause}")),
-            () = gateway.stopping.cancelled() => connection.as_mut().graceful_shutdown(),
+        let valid_for = peer.expires_at.duration_since(SystemTime::now()).unwrap_or_default();
+        let mut retirement =
+            pin!(gateway.stopping.run_until_cancelled(sleep(self.lifetime(valid_for))));
+        let mut expiry = pin!(async {
+            sleep(valid_for).await;
+            expired.cancel();
+            sleep(EXPIRY_MARGIN).await;
+        });
+        let (mut distrusted, mut retired) = (pin!(distrusted(&peer, tls)), false);
+        loop {
+            tokio::select! {
+                _ = &mut connection => return Ok(()),
+                cause = &mut distrusted => return Err(format!("{owner}: {cause}")),
+                () = &mut expiry => return Err(format!("{owner}: its certificate has expired")),
+                _ = &mut retirement, if !retired => {
+                    connection.as_mut().graceful_shutdown();
+                    retired = true;
+                }
+            }
         }
-        let _ = connection.await;
-        Ok(())
+    }
+
+    /// How long until a new connection gets GOAWAY.
+    fn lifetime(&self, valid_for: Duration) -> Duration {
+        // A client that comes back with the same certificate must still get time for a call.
+        let margin =
+            EXPIRY_MARGIN.min(valid_for / 2).min(valid_for.saturating_sub(Duration::from_secs(1)));
+        // Spread, so that clients that connected together do not all come back together.
+        let age = self.max_connection_age.map(|age| age.mul_f64(rand::random_range(0.9..1.0)));
+        age.unwrap_or(Duration::MAX).min(valid_for - margin)
     }
 
     fn call(
@@ -190,17 +230,14 @@ impl Listener {
     }
 }
 
-/// Resolves once a certificate that was good at the handshake no longer is.
-async fn distrusted(peer: &Peer, mut tls: watch::Receiver<Arc<ServerTls>>) -> &'static str {
-    let expires_at = Instant::now() + peer.valid_for();
-    loop {
-        tokio::select! {
-            () = tokio::time::sleep_until(expires_at) => return "has expired",
-            Ok(()) = tls.changed() => if tls.borrow_and_update().has_revoked(peer) {
-                return "is revoked";
-            },
+/// Resolves, with the cause, once new trust files no longer accept the peer.
+async fn distrusted(peer: &Peer, mut tls: watch::Receiver<Arc<ServerTls>>) -> String {
+    while tls.changed().await.is_ok() {
+        if let Some(cause) = tls.borrow_and_update().distrusts(peer) {
+            return cause;
         }
     }
+    std::future::pending().await
 }
 
 /// A little before the deadline in `grpc-timeout`.

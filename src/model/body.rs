@@ -60,8 +60,14 @@ fn value(field: prost_types::Value) -> Result<Value> {
     })
 }
 
+/// A WHATWG label, also with its separators as Python and Java place them: `utf_8`, `utf-16-le`.
 pub fn charset(label: &str) -> Result<&'static Encoding> {
-    Encoding::for_label_no_replacement(label.as_bytes()).ok_or_else(|| {
+    let dashed = label.to_lowercase().replace(['_', ' '], "-");
+    let dashed = dashed.trim_end_matches("-sig");
+    let ending_joined = dashed.rsplit_once('-').map(|(start, end)| format!("{start}{end}"));
+    let spellings = [label, dashed, &ending_joined.unwrap_or_default(), &dashed.replace('-', "")];
+    let known = |spelling: &str| Encoding::for_label_no_replacement(spelling.as_bytes());
+    spellings.into_iter().find_map(known).ok_or_else(|| {
         Failure::invalid(format!(
             "charset {} is not known; use a label such as utf-8 or latin1",
             Quoted(label)
@@ -69,10 +75,13 @@ pub fn charset(label: &str) -> Result<&'static Encoding> {
     })
 }
 
+/// A byte order mark says more surely than the consumer what one body is in, so it wins.
 pub fn decode(body: &[u8], charset: &'static Encoding) -> Result<String> {
-    match charset.decode_with_bom_removal(body) {
-        (text, false) => Ok(text.into_owned()),
-        (_, true) => Err(Failure::new(
+    // The library has no UTF-32, and would take its marks for text in another encoding.
+    let is_utf32 = body.starts_with(b"\xff\xfe\0\0") || body.starts_with(b"\0\0\xfe\xff");
+    match charset.decode(body) {
+        (text, _, false) if !is_utf32 => Ok(text.into_owned()),
+        _ => Err(Failure::new(
             Reason::Undecodable,
             format!("the body is not text in {}, so it is given as data", charset.name()),
         )),

@@ -13,11 +13,35 @@ pub type Result<T, E = Failure> = std::result::Result<T, E>;
 pub struct Failure {
     pub reason: Reason,
     pub message: String,
+    /// Set where the gateway has to act on more than the reason. It never leaves the process.
+    pub fault: Option<Fault>,
+}
+
+/// What the broker objected to.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Fault {
+    /// The user, the password, the virtual host or a certificate.
+    Login,
+    /// Its topic permissions refuse the routing key.
+    TopicPermission,
+    /// It closed the whole connection, over something that was sent or read on it.
+    ConnectionClosed,
+    /// The user may open no more channels.
+    ChannelLimit,
+    /// The argument `x-delivery-limit` is not valid there, or differs from the queue's.
+    DeliveryLimit,
+    /// The argument `x-stream-offset` is not valid there.
+    StreamOffset,
 }
 
 impl Failure {
     pub fn new(reason: Reason, message: impl Into<String>) -> Self {
-        Self { reason, message: message.into() }
+        Self { reason, message: message.into(), fault: None }
+    }
+
+    /// The same failure under another reason.
+    pub fn with_reason(self, reason: Reason) -> Self {
+        Self { reason, ..self }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {

@@ -17,7 +17,7 @@ mod window;
 
 pub use digest::{Digest, digest};
 pub use escape::escape;
-pub use failure::{Failure, Quoted, Result, reason_name};
+pub use failure::{Failure, Fault, Quoted, Result, reason_name};
 pub use in_use::InUse;
 pub use pattern::Patterns;
 pub use phash2::phash2;

@@ -11,6 +11,10 @@ mod generated {
     }
 }
 
+pub mod health {
+    tonic::include_proto!("grpc.health.v1");
+}
+
 pub use generated::{internal, v1::*};
 
 /// The contract's descriptors, for reflection.

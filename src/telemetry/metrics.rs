@@ -28,7 +28,9 @@ pub struct Metrics {
     /// Indexed by reason; the unspecified one counts successes.
     publishes: Vec<Counter>,
 
+    certificate_start: Labelled<Gauge>,
     certificate_expiry: Labelled<Gauge>,
+    crl_next_update: Family<[(&'static str, String); 0], Gauge>,
     pub confirm_seconds: Histogram,
     pub deliveries: Counter,
     pub acked: Counter,
@@ -121,6 +123,16 @@ impl Metrics {
             retried: labelled(&settlements, "action", "retry"),
             expired: labelled(&settlements, "action", "expire"),
 
+            certificate_start: add(
+                r,
+                "certificate_start_timestamp_seconds",
+                "When the server or client_ca certificate became valid",
+            ),
+            crl_next_update: add(
+                r,
+                "crl_next_update_timestamp_seconds",
+                "When the first revocation list is due to be replaced",
+            ),
             certificate_expiry: add(
                 r,
                 "certificate_expiry_timestamp_seconds",
@@ -189,8 +201,17 @@ impl Metrics {
         self.publishes[failure.unwrap_or_default() as usize].inc();
     }
 
-    pub fn certificate_expiry(&self, certificate: &str) -> Gauge {
-        labelled(&self.certificate_expiry, "certificate", certificate)
+    pub fn set_certificate_validity(&self, certificate: &str, start: i64, expiry: i64) {
+        labelled(&self.certificate_start, "certificate", certificate).set(start);
+        labelled(&self.certificate_expiry, "certificate", certificate).set(expiry);
+    }
+
+    /// Without a list the series is absent, since zero would read as long overdue.
+    pub fn set_crl_next_update(&self, time: Option<i64>) {
+        match time {
+            Some(time) => _ = self.crl_next_update.get_or_create(&[]).set(time),
+            None => self.crl_next_update.clear(),
+        }
     }
 
     /// The OpenMetrics text of every metric.

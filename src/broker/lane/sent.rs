@@ -14,7 +14,7 @@ use super::{
     in_flight::{Confirm, Fate},
 };
 use crate::{
-    broker::{Message, errors, pool::Lease, values::short},
+    broker::{Message, error, pool::Lease, values::short},
     model::{Failure, Quoted},
     pb::Reason,
     telemetry::METRICS,
@@ -70,7 +70,7 @@ impl Sent {
     pub fn poll(&mut self, cx: &mut Context<'_>) -> Option<Confirm> {
         let Poll::Ready(outcome) = self.confirm.as_mut().ok()?.poll_unpin(cx) else { return None };
         let confirmation =
-            outcome.map_err(|error| self.confirm = Err(errors::explain(&error))).ok()?;
+            outcome.map_err(|error| self.confirm = Err(error::explain(&error))).ok()?;
         let acked = confirmation.is_ack();
         let some_return = confirmation.take_message().map(|returned| returned.delivery.into());
         Some(Confirm { acked, some_return })

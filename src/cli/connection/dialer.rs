@@ -1,8 +1,8 @@
 //! Mutual TLS to one address.
 
-use std::{io, path::Path, sync::Arc};
+use std::{io, sync::Arc};
 
-use rustls::{ClientConfig, RootCertStore, pki_types::ServerName};
+use rustls::{ClientConfig, pki_types::ServerName};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
@@ -12,7 +12,7 @@ use tokio_rustls::{TlsConnector, client::TlsStream};
 use super::{Address, Gateway};
 use crate::{
     cli::error::{Exit, Result},
-    config::pem,
+    config::{ServerTrust, pem, tls_errors},
 };
 
 /// HTTP/2's opening line and an empty SETTINGS frame, which every server answers.
@@ -37,16 +37,22 @@ impl Dialer {
         let server_name = ServerName::try_from(name.to_owned()).map_err(|_| {
             Exit::Usage.because(format!("{name} is neither a host name nor an IP address"))
         })?;
+        let trust = match &gateway.ca {
+            Some(ca) => ServerTrust::of(ca.display(), pem::certificates(ca)?)?,
+            None => ServerTrust::system()?,
+        };
         let mut config = ClientConfig::builder_with_provider(crate::config::crypto())
             .with_safe_default_protocol_versions()
-            .expect("ring supports the default versions")
-            .with_root_certificates(roots(gateway.ca.as_deref())?)
+            .expect("the provider supports the default versions")
+            .dangerous()
+            .with_custom_certificate_verifier(trust)
             .with_client_auth_cert(pem::certificates(cert)?, pem::private_key(key)?)
             .map_err(|error| {
                 Exit::Config.because(format!(
-                    "{} is not a usable key for {} ({error})",
+                    "{} is not a usable key for {}: {}",
                     key.display(),
-                    cert.display()
+                    cert.display(),
+                    tls_errors::unusable_pair(&error)
                 ))
             })?;
         config.alpn_protocols = vec![b"h2".to_vec()];
@@ -70,18 +76,4 @@ impl Dialer {
         stream.read_u8().await?;
         written
     }
-}
-
-fn roots(ca: Option<&Path>) -> Result<RootCertStore> {
-    let mut roots = RootCertStore::empty();
-    let Some(ca) = ca else {
-        roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        return Ok(roots);
-    };
-    for certificate in pem::certificates(ca)? {
-        roots
-            .add(certificate)
-            .map_err(|error| Exit::Config.because(format!("{}: {error}", ca.display())))?;
-    }
-    Ok(roots)
 }

@@ -15,7 +15,6 @@ use tonic::{
     service::{Interceptor, interceptor::InterceptedService},
     transport::{Channel, Endpoint},
 };
-use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
 pub use self::address::Address;
 use self::dialer::Dialer;
@@ -23,7 +22,11 @@ use super::{
     error::{Exit, Result, root_cause},
     values,
 };
-use crate::pb::{self, topology_service_client::TopologyServiceClient};
+use crate::pb::{
+    self,
+    health::{HealthCheckRequest, health_client::HealthClient},
+    topology_service_client::TopologyServiceClient,
+};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const KEEPALIVE: Duration = Duration::from_secs(30);

@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use clap::Args;
 
+pub use self::session::{Sink, Taken};
 use self::{output::Output, receipts::Receipts, session::Session};
 use super::{
-    connection::{BrokerChoice, Gateway},
+    connection::{BrokerChoice, Connection, Gateway},
     error::Result,
     values,
 };
@@ -78,29 +79,21 @@ fn position(text: &str) -> Result<Position, &'static str> {
 
 impl Consume {
     pub async fn run(self) -> Result<()> {
-        let output = Output::new(&self.output)?;
-        let connection = self.gateway.connect().await?;
-        let limit = self.count.unwrap_or(u64::MAX);
-        let prefetch = limit.min(self.prefetch.into());
-        let max_response_bytes = self.max_mib << 20;
-        let options = pb::ConsumeOptions {
-            prefetch: prefetch as u32,
-            auto_ack: Some(false),
-            max_response_bytes,
-            charset: self.charset.clone(),
-            offset: self.offset.map(|position| pb::StreamOffset { position: Some(position) }),
-            ..Default::default()
+        let mut output = Output::new(&self.output)?;
+        let intake = Intake {
+            source: self.source(),
+            broker: self.choice.chosen(),
+            options: pb::ConsumeOptions {
+                charset: self.charset,
+                offset: self.offset.map(|position| pb::StreamOffset { position: Some(position) }),
+                ..Default::default()
+            },
+            count: self.count,
+            wait: self.wait,
+            prefetch: self.prefetch,
+            max_mib: self.max_mib,
         };
-        let (source, broker) = (self.source(), self.choice.chosen());
-        let request =
-            pb::ConsumeRequest { source, options: Some(options), broker, ..Default::default() };
-        let mut client = ConsumerServiceClient::new(connection.streaming())
-            .max_decoding_message_size(max_response_bytes as usize);
-        let deliveries = client.consume(request).await?.into_inner();
-        // A subscription's sources have prefetches of their own, which holding back could exhaust.
-        let allowance = if self.subscription.is_some() { u64::MAX } else { limit - prefetch };
-        let receipts = Receipts::new(ConsumerServiceClient::new(connection.unary()), allowance);
-        Session::new(deliveries, output, receipts)?.run(self.count, self.wait).await
+        intake.run(&self.gateway.connect().await?, &mut output).await
     }
 
     fn source(&self) -> Option<Source> {
@@ -114,5 +107,42 @@ impl Consume {
         exchange
             .or(self.queue.clone().map(Source::Queue))
             .or(self.subscription.clone().map(Source::Subscription))
+    }
+}
+
+/// What to consume, and when to stop.
+pub struct Intake {
+    pub source: Option<Source>,
+    pub broker: Option<pb::Broker>,
+    pub options: pb::ConsumeOptions,
+    pub count: Option<u64>,
+    pub wait: Option<Duration>,
+    pub prefetch: u16,
+    pub max_mib: u32,
+}
+
+impl Intake {
+    pub async fn run(self, connection: &Connection, sink: &mut impl Sink) -> Result<()> {
+        let limit = self.count.unwrap_or(u64::MAX);
+        let prefetch = limit.min(self.prefetch.into());
+        // A subscription's sources have prefetches of their own, which holding back could exhaust.
+        let is_subscription = matches!(self.source, Some(Source::Subscription(_)));
+        let allowance = if is_subscription { u64::MAX } else { limit - prefetch };
+        let max_response_bytes = self.max_mib << 20;
+        let options = pb::ConsumeOptions {
+            prefetch: prefetch as u32,
+            auto_ack: Some(false),
+            max_response_bytes,
+            ..self.options
+        };
+        let (source, broker) = (self.source, self.broker);
+        let request =
+            pb::ConsumeRequest { source, options: Some(options), broker, ..Default::default() };
+
+        let mut client = ConsumerServiceClient::new(connection.streaming())
+            .max_decoding_message_size(max_response_bytes as usize);
+        let deliveries = client.consume(request).await?.into_inner();
+        let receipts = Receipts::new(ConsumerServiceClient::new(connection.unary()), allowance);
+        Session::new(deliveries, sink, receipts)?.run(self.count, self.wait).await
     }
 }

@@ -5,19 +5,20 @@ use std::mem;
 use clap::{Args, ValueEnum};
 use tokio::io::{AsyncWriteExt, Stdout};
 
+use super::{Sink, Taken};
 use crate::{
     cli::{
-        error::{Error, Exit, Result},
+        error::{Exit, Result},
         record::{FieldNames, Record, body_bytes},
         terminal,
     },
-    pb::{self, Reason},
+    pb,
 };
 
 #[derive(Args)]
 pub struct Options {
     /// text: each body and a newline. raw: bodies alone. jsonl: whole messages as records
-    #[arg(long, value_enum, default_value = "text")]
+    #[arg(long, value_enum, ignore_case = true, default_value = "text")]
     format: Format,
     /// In records, write the body as body_base64. A body that is not UTF-8 needs it
     #[arg(long)]
@@ -58,12 +59,9 @@ impl Output {
     }
 
     /// Fails, adding nothing, for a message that cannot be written whole.
-    pub fn add(&mut self, mut delivery: pb::Delivery) -> Result<()> {
+    fn add(&mut self, mut delivery: pb::Delivery) -> Result<()> {
         if let Some(failure) = delivery.failure.take() {
-            let advice =
-                if failure.reason() == Reason::TooLarge { "; raise --max-mib" } else { "" };
-            let error = Error::from(failure);
-            return Err(error.exit.because(format!("{error}{advice}")));
+            return Err(failure.into());
         }
         if self.format == Format::Jsonl {
             self.unwritten.extend(Record::of_delivery(delivery, self.base64)?.line(&self.names));
@@ -76,9 +74,23 @@ impl Output {
         Ok(())
     }
 
-    pub async fn flush(&mut self) -> Result<()> {
+    async fn flush(&mut self) -> Result<()> {
         let bytes = terminal::for_stdout(mem::take(&mut self.unwritten));
         self.stdout.write_all(&bytes).await.map_err(terminal::stdout_failure)?;
         self.stdout.flush().await.map_err(terminal::stdout_failure)
+    }
+}
+
+impl Sink for Output {
+    async fn take(&mut self, deliveries: Vec<pb::Delivery>) -> Taken {
+        let mut ack_ids = Vec::with_capacity(deliveries.len());
+        let added = deliveries.into_iter().try_for_each(|mut delivery| {
+            let ack_id = mem::take(&mut delivery.ack_id);
+            self.add(delivery).map(|()| ack_ids.push(ack_id))
+        });
+        match self.flush().await {
+            Ok(()) => Taken { ack_ids, error: added.err() },
+            Err(error) => Taken { ack_ids: Vec::new(), error: Some(error) },
+        }
     }
 }

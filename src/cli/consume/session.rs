@@ -1,9 +1,8 @@
-//! One Consume stream, copied to standard output until there is a reason to stop.
+//! One Consume stream, passed to a sink until there is a reason to stop.
 
 use std::{
     collections::HashSet,
     io::{self, IsTerminal},
-    mem,
     time::Duration,
 };
 
@@ -11,7 +10,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use tonic::Streaming;
 
-use super::{output::Output, receipts::Receipts};
+use super::receipts::Receipts;
 use crate::{
     cli::{
         error::{Error, Exit, Result},
@@ -24,9 +23,22 @@ use crate::{
 const WRITE_GRACE: Duration = Duration::from_secs(1);
 const DRAIN_GRACE: Duration = Duration::from_secs(5);
 
-pub struct Session {
+/// Where deliveries go: standard output, or another queue.
+pub trait Sink {
+    async fn take(&mut self, deliveries: Vec<pb::Delivery>) -> Taken;
+}
+
+#[derive(Default)]
+pub struct Taken {
+    /// Of those that are safely there.
+    pub ack_ids: Vec<String>,
+    /// Why the others are not.
+    pub error: Option<Error>,
+}
+
+pub struct Session<'a, S> {
     responses: Streaming<pb::ConsumeResponse>,
-    output: Output,
+    sink: &'a mut S,
     receipts: Receipts,
     stop: CancellationToken,
     /// Set while the gateway may still deliver.
@@ -36,15 +48,15 @@ pub struct Session {
     written: u64,
 }
 
-impl Session {
+impl<'a, S: Sink> Session<'a, S> {
     pub fn new(
         responses: Streaming<pb::ConsumeResponse>,
-        output: Output,
+        sink: &'a mut S,
         receipts: Receipts,
     ) -> Result<Self> {
         Ok(Self {
             responses,
-            output,
+            sink,
             receipts,
             stop: signals::stop_requests()?,
             consumer_id: None,
@@ -103,25 +115,20 @@ impl Session {
         Ok(())
     }
 
-    async fn write(&mut self, deliveries: Vec<pb::Delivery>, most: u64) -> Result<()> {
-        let mut ack_ids = Vec::with_capacity(deliveries.len());
-        let added: Result<()> =
-            deliveries.into_iter().zip(0..most).try_for_each(|(mut delivery, _)| {
-                let ack_id = mem::take(&mut delivery.ack_id);
-                self.output.add(delivery).map(|()| ack_ids.push(ack_id))
-            });
+    async fn write(&mut self, mut deliveries: Vec<pb::Delivery>, most: u64) -> Result<()> {
+        deliveries.truncate(most.try_into().unwrap_or(usize::MAX));
         let given_up = async {
             self.stop.cancelled().await;
             sleep(WRITE_GRACE).await;
         };
-        tokio::select! {
-            flushed = self.output.flush() => flushed?,
+        let Taken { ack_ids, error } = tokio::select! {
+            taken = self.sink.take(deliveries) => taken,
             () = given_up => return Ok(()),
-        }
+        };
         self.written += ack_ids.len() as u64;
         self.receipts.add(ack_ids);
-        added.map_err(|error| {
-            error.exit.because(format!("{error}\nthat message was not acknowledged"))
+        error.map_or(Ok(()), |error| {
+            Err(error.exit.because(format!("{error}\nthat message was not acknowledged")))
         })
     }
 

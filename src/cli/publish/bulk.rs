@@ -1,213 +1,203 @@
-//! Many lines through one PublishStream: a thread reads and sends, while the command counts
-//! results.
+//! Many lines through one PublishStream. A thread reads ahead, and each line that was read ends up
+//! either published or in the file of failed lines.
 
-use std::thread;
+use std::{collections::VecDeque, thread, time::Duration};
 
-use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
-use tokio::sync::mpsc;
-use tokio_stream::wrappers::ReceiverStream;
+use tokio::{sync::mpsc, time::timeout};
+use tokio_stream::wrappers::UnboundedReceiverStream;
 use tokio_util::sync::CancellationToken;
-use tonic::Streaming;
 
-use super::input::{Input, Numbered};
+use super::{
+    failed::FailedLines,
+    input::{Input, Line},
+    tally::Tally,
+};
 use crate::{
     cli::{
-        connection::Connection,
+        connection::Gateway,
         error::{Error, Exit, Result},
-        signals, terminal,
+        signals,
     },
     pb::{self, publish_result, publisher_service_client::PublisherServiceClient},
 };
 
-/// Batches that may wait behind the one whose results are awaited. This is what bounds memory.
-const WINDOW: usize = 4;
+/// Batches that await their results. This is what bounds memory.
+const WINDOW: usize = 5;
+/// Once publishing has stopped, a pipe is read until it ends or is silent for this long.
+const PIPE_SILENCE: Duration = Duration::from_secs(1);
 
-/// What the reader has done with one batch. The lines that are Ok went out as one request.
-struct Sent {
-    lines: Vec<Numbered<()>>,
+struct Batch<T> {
+    lines: Vec<Line<T>>,
+    /// The input is not JSON Lines, and the first line's error says so.
+    is_document: bool,
     bytes_read: u64,
 }
 
+struct Bulk {
+    unsent: mpsc::Receiver<Result<Batch<pb::PublishRequest>>>,
+    /// In each, the lines that are Ok went out as one request.
+    sent: VecDeque<Batch<()>>,
+    failed: FailedLines,
+    tally: Tally,
+}
+
 pub async fn publish(
-    connection: &Connection,
-    input: Input,
+    gateway: &Gateway,
+    mut input: Input,
+    failed: FailedLines,
     batch_lines: usize,
     parse: impl Fn(&str) -> Result<pb::PublishRequest> + Send + 'static,
 ) -> Result<()> {
-    let stop = signals::stop_requests()?;
-    let mut tally = Tally::new(input.size);
-    let (requests, outgoing) = mpsc::channel(1);
-    let (announcements, mut window) = mpsc::channel(WINDOW);
+    let (stop, size) = (signals::stop_requests()?, input.size);
+    let (batches, unsent) = mpsc::channel(1);
     // Never joined: it may be waiting on a pipe that stays silent.
-    thread::spawn(move || send_batches(input, batch_lines, parse, announcements, requests));
-    let mut client = PublisherServiceClient::new(connection.streaming());
-    let mut responses = client.publish_stream(ReceiverStream::new(outgoing)).await?.into_inner();
-    let outcome = collect_results(&mut window, &mut responses, &mut tally, &stop).await;
-    tally.finish(outcome)
-}
-
-fn send_batches(
-    mut input: Input,
-    batch_lines: usize,
-    parse: impl Fn(&str) -> Result<pb::PublishRequest>,
-    announcements: mpsc::Sender<Result<Sent>>,
-    outgoing: mpsc::Sender<pb::PublishStreamRequest>,
-) {
-    loop {
-        let batch = match input.read_batch(batch_lines, &parse) {
-            Ok(batch) if batch.is_empty() => return,
-            Ok(batch) => batch,
-            Err(error) => {
-                let _ = announcements.blocking_send(Err(error));
+    thread::spawn(move || {
+        loop {
+            let lines = input.read_batch(batch_lines, &parse);
+            let (is_end, is_error) = (lines.as_ref().is_ok_and(Vec::is_empty), lines.is_err());
+            let (is_document, bytes_read) = (input.is_one_document, input.bytes_read);
+            let batch = lines.map(|lines| Batch { lines, is_document, bytes_read });
+            if is_end || batches.blocking_send(batch).is_err() || is_error {
                 return;
             }
-        };
-        let mut requests = Vec::with_capacity(batch.len());
-        let lines = batch
-            .into_iter()
-            .map(|(number, line)| (number, line.map(|request| requests.push(request))))
-            .collect();
-        // Announced first, so that nothing is ever sent without being accounted for.
-        if announcements.blocking_send(Ok(Sent { lines, bytes_read: input.bytes_read })).is_err() {
-            return;
         }
-        if !requests.is_empty()
-            && outgoing.blocking_send(pb::PublishStreamRequest { requests }).is_err()
+    });
+
+    let mut bulk = Bulk { unsent, sent: VecDeque::new(), failed, tally: Tally::new(size) };
+    let outcome = bulk.run(gateway, &stop).await.map_err(|error| bulk.give_up_sent(error));
+    if size.is_none() {
+        bulk.save_rest_of_pipe().await;
+    }
+    bulk.failed.sync();
+    bulk.tally.finish(outcome)
+}
+
+impl Bulk {
+    async fn run(&mut self, gateway: &Gateway, stop: &CancellationToken) -> Result<()> {
+        let mut client = PublisherServiceClient::new(gateway.connect().await?.streaming());
+        let (requests, outgoing) = mpsc::unbounded_channel();
+        let mut responses =
+            client.publish_stream(UnboundedReceiverStream::new(outgoing)).await?.into_inner();
+
+        // Set once nothing more is to be sent.
+        let mut end = None;
+        loop {
+            while let Some(batch) = self.sent.pop_front_if(|batch| batch.awaited() == 0) {
+                self.account_for(batch);
+            }
+            if let Some(end) = end.take_if(|_| self.sent.is_empty()) {
+                return end;
+            }
+            tokio::select! {
+                biased;
+                response = responses.message(), if !self.sent.is_empty() => {
+                    self.apply(response?.unwrap_or_default().results)?;
+                }
+                () = stop.cancelled(), if end.is_none() => {
+                    let last = self.last_line_sent();
+                    let cause = format!("stopped; nothing after line {last} was sent");
+                    end = Some(Err(Exit::Interrupted.because(cause)));
+                }
+                batch = self.unsent.recv(), if end.is_none() && self.sent.len() < WINDOW => {
+                    match batch {
+                        Some(Ok(batch)) => self.send(batch, &requests)?,
+                        Some(Err(error)) => end = Some(Err(error)),
+                        None => end = Some(Ok(())),
+                    }
+                }
+            }
+        }
+    }
+
+    fn send(
+        &mut self,
+        batch: Batch<pb::PublishRequest>,
+        outgoing: &mpsc::UnboundedSender<pb::PublishStreamRequest>,
+    ) -> Result<()> {
+        if let Some(Err(error)) = &batch.lines[0].outcome
+            && batch.is_document
         {
-            return;
+            self.save(&batch);
+            return Err(error.clone());
         }
+        let mut requests = Vec::with_capacity(batch.lines.len());
+        let lines = batch.lines.into_iter().map(|Line { number, bytes, outcome }| {
+            let outcome = outcome.map(|parsed| parsed.map(|request| requests.push(request)));
+            Line { number, bytes, outcome }
+        });
+        let (lines, bytes_read) = (lines.collect(), batch.bytes_read);
+        self.sent.push_back(Batch { lines, is_document: false, bytes_read });
+        if !requests.is_empty() {
+            // If the stream has broken, the next response says why.
+            let _ = outgoing.send(pb::PublishStreamRequest { requests });
+        }
+        Ok(())
     }
-}
 
-async fn collect_results(
-    window: &mut mpsc::Receiver<Result<Sent>>,
-    responses: &mut Streaming<pb::PublishStreamResponse>,
-    tally: &mut Tally,
-    stop: &CancellationToken,
-) -> Result<()> {
-    let mut stopping = false;
-    loop {
-        let announced = tokio::select! {
-            biased;
-            () = stop.cancelled(), if !stopping => {
-                stopping = true;
-                window.close();
-                continue;
+    fn apply(&mut self, results: Vec<pb::PublishResult>) -> Result<()> {
+        let Some(mut batch) = self.sent.pop_front_if(|batch| batch.awaited() == results.len())
+        else {
+            return Err(Exit::OutcomeUnknown.because("the gateway did not answer for every line"));
+        };
+        let awaited = batch.lines.iter_mut().filter(|line| line.is_ok());
+        for (line, result) in awaited.zip(results) {
+            line.outcome = Some(match result.result {
+                Some(publish_result::Result::Published(_)) => Ok(()),
+                Some(publish_result::Result::Failure(failure)) => Err(failure.into()),
+                None => Err(Exit::OutcomeUnknown.because("the gateway gave no result")),
+            });
+        }
+        self.account_for(batch);
+        Ok(())
+    }
+
+    fn account_for(&mut self, batch: Batch<()>) {
+        for line in batch.lines {
+            if !line.is_ok() {
+                self.failed.write(&line.bytes);
             }
-            announced = window.recv() => announced,
-        };
-        let Some(mut sent) = announced.transpose()? else { break };
-        if let Err(error) = apply_results(&mut sent, responses).await {
-            return Err(broken_off(&error, tally.last_line, sent, window).await);
+            line.outcome.into_iter().for_each(|outcome| self.tally.count(line.number, outcome));
         }
-        tally.count(sent);
-    }
-    if stopping {
-        return Err(Exit::Interrupted
-            .because(format!("stopped; nothing after line {} was sent", tally.last_line)));
-    }
-    Ok(())
-}
-
-async fn apply_results(
-    sent: &mut Sent,
-    responses: &mut Streaming<pb::PublishStreamResponse>,
-) -> Result<()> {
-    let awaited: Vec<_> = sent
-        .lines
-        .iter_mut()
-        .map(|(_, outcome)| outcome)
-        .filter(|outcome| outcome.is_ok())
-        .collect();
-    if awaited.is_empty() {
-        return Ok(());
-    }
-    let results = responses.message().await?.unwrap_or_default().results;
-    if results.len() != awaited.len() {
-        return Err(Exit::OutcomeUnknown.because("the gateway did not answer for every line"));
-    }
-    for (outcome, result) in awaited.into_iter().zip(results) {
-        *outcome = match result.result {
-            Some(publish_result::Result::Published(_)) => Ok(()),
-            Some(publish_result::Result::Failure(failure)) => Err(failure.into()),
-            None => Err(Exit::OutcomeUnknown.because("the gateway gave no result")),
-        };
-    }
-    Ok(())
-}
-
-/// Says where to take the file up again.
-async fn broken_off(
-    cause: &Error,
-    answered: u64,
-    mut last: Sent,
-    window: &mut mpsc::Receiver<Result<Sent>>,
-) -> Error {
-    window.close();
-    while let Some(Ok(later)) = window.recv().await {
-        last = later;
-    }
-    let (first, last) = (answered + 1, last.lines.last().map_or(answered, |(number, _)| *number));
-    Exit::OutcomeUnknown.because(format!(
-        "{cause}\nlines {first} to {last} may or may not be published; no later line was sent"
-    ))
-}
-
-struct Tally {
-    /// Draws only if standard error is a terminal.
-    bar: ProgressBar,
-    published: u64,
-    failed: u64,
-    last_line: u64,
-    /// The exit status that the failures call for if no line succeeds.
-    failure: Option<Exit>,
-}
-
-impl Tally {
-    fn new(size: Option<u64>) -> Self {
-        let layout = if size.is_some() {
-            "{wide_bar} {percent}%  {msg}  {eta} left"
-        } else {
-            "{spinner} {bytes}  {msg}"
-        };
-        let style = ProgressStyle::with_template(layout).expect("both layouts are valid");
-        let bar =
-            ProgressBar::with_draw_target(size, ProgressDrawTarget::stderr()).with_style(style);
-        Self { bar, published: 0, failed: 0, last_line: 0, failure: None }
+        self.tally.show_progress(batch.bytes_read);
     }
 
-    fn count(&mut self, sent: Sent) {
-        for (number, outcome) in sent.lines {
-            self.last_line = number;
-            let Err(error) = outcome else {
-                self.published += 1;
-                continue;
-            };
-            self.failed += 1;
-            // Any other status would promise that nothing was sent.
-            if self.failure.is_none() || error.exit == Exit::OutcomeUnknown {
-                self.failure = Some(error.exit);
-            }
-            self.bar.suspend(|| terminal::warn(format!("line {number}: {error}")));
+    fn last_line_sent(&self) -> u64 {
+        let last = self.sent.back().and_then(|batch| batch.lines.last());
+        last.map_or(self.tally.last_line, |line| line.number)
+    }
+
+    /// Saves the lines that have no result, and says where to take the input up again.
+    fn give_up_sent(&mut self, cause: Error) -> Error {
+        if self.sent.is_empty() {
+            return cause;
         }
-        self.bar.set_message(self.summary());
-        self.bar.set_position(sent.bytes_read);
+        let (first, last) = (self.tally.last_line + 1, self.last_line_sent());
+        std::mem::take(&mut self.sent).iter().for_each(|batch| self.save(batch));
+        Exit::OutcomeUnknown.because(format!(
+            "{cause}\nlines {first} to {last} may or may not be published; no later line was sent"
+        ))
     }
 
-    fn summary(&self) -> String {
-        format!("{} published, {} failed", self.published, self.failed)
+    /// Whoever wrote to the pipe may have acknowledged those lines already.
+    async fn save_rest_of_pipe(&mut self) {
+        while let Ok(Some(Ok(batch))) = timeout(PIPE_SILENCE, self.unsent.recv()).await {
+            self.save(&batch);
+        }
     }
 
-    fn finish(self, outcome: Result<()>) -> Result<()> {
-        self.bar.finish_and_clear();
-        let printed = terminal::say(self.summary());
-        outcome?;
-        let Some(failure) = self.failure else { return printed };
-        let exit = if self.published == 0 { failure } else { Exit::Incomplete };
-        Err(exit.because(format!(
-            "{} of {} lines failed",
-            self.failed,
-            self.failed + self.published
-        )))
+    fn save<T>(&mut self, batch: &Batch<T>) {
+        batch.lines.iter().for_each(|line| self.failed.write(&line.bytes));
+    }
+}
+
+impl Line<()> {
+    fn is_ok(&self) -> bool {
+        matches!(self.outcome, Some(Ok(())))
+    }
+}
+
+impl Batch<()> {
+    fn awaited(&self) -> usize {
+        self.lines.iter().filter(|line| line.is_ok()).count()
     }
 }

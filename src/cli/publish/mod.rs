@@ -1,7 +1,9 @@
 //! `publish`.
 
 mod bulk;
+mod failed;
 mod input;
+mod tally;
 mod template;
 
 use std::path::PathBuf;
@@ -9,7 +11,8 @@ use std::path::PathBuf;
 use clap::{ArgGroup, Args};
 use serde::de::IgnoredAny;
 
-use self::{input::Input, template::Template};
+pub use self::template::Template;
+use self::{failed::FailedLines, input::Input};
 use super::{
     connection::Gateway,
     error::{Error, Exit, Result},
@@ -24,8 +27,7 @@ Examples:
   rabbitgate publish --queue orders hello
   rabbitgate publish --exchange events --routing-key order.paid --file order.json -H region=eu
   rabbitgate publish --queue orders --jsonl --file orders.jsonl
-  rabbitgate consume --queue orders.dead --format jsonl --wait 2s > dead.jsonl
-  rabbitgate publish --queue orders --records --file dead.jsonl")]
+  rabbitgate publish --queue orders --records --file saved.jsonl --failed again.jsonl")]
 pub struct Publish {
     /// The body, as text. Without it or --file, standard input
     #[arg(conflicts_with_all = ["file", "bulk"])]
@@ -42,6 +44,9 @@ pub struct Publish {
     /// The records call FIELD by this NAME. Repeatable
     #[arg(long = "rename", value_name = "FIELD=NAME")]
     renames: Vec<String>,
+    /// Add the lines that are not published to this file [default: a new rabbitgate-failed-*.jsonl]
+    #[arg(long, value_name = "FILE", requires = "bulk")]
+    failed: Option<PathBuf>,
     /// Most lines in one request
     #[arg(long, default_value_t = 500, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     batch: u16,
@@ -58,6 +63,9 @@ impl Publish {
     pub async fn run(self) -> Result<()> {
         if !self.records && !self.renames.is_empty() {
             return Err(Exit::Usage.because("--rename needs --records"));
+        }
+        if !self.records {
+            self.template.check_has_target()?;
         }
         if self.jsonl || self.records {
             self.publish_lines().await
@@ -88,9 +96,12 @@ impl Publish {
     async fn publish_lines(self) -> Result<()> {
         let names = if self.records { Some(FieldNames::new(&self.renames)?) } else { None };
         let input = Input::open(self.file.as_deref())?;
-        let connection = self.gateway.connect().await?;
-        let template = self.template;
-        bulk::publish(&connection, input, self.batch.into(), move |line| {
+        let real = |path: &Option<PathBuf>| path.as_ref()?.canonicalize().ok();
+        if real(&self.failed).is_some_and(|failed| Some(failed) == real(&self.file)) {
+            return Err(Exit::Usage.because("--failed and --file are the same file"));
+        }
+        let (template, failed) = (self.template, FailedLines::new(self.failed.as_deref())?);
+        bulk::publish(&self.gateway, input, failed, self.batch.into(), move |line| {
             request(line, &template, names.as_ref())
         })
         .await

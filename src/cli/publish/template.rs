@@ -1,4 +1,4 @@
-//! The options that apply to every message of one `publish`.
+//! The options that apply to every message of one `publish` or `move`.
 
 use std::time::Duration;
 
@@ -7,11 +7,12 @@ use clap::{Args, ValueEnum};
 use crate::{
     cli::{
         connection::BrokerChoice,
+        error::{Exit, Result},
         properties::Properties,
         record::Record,
         values::{self, Field},
     },
-    model::{fields::COPY_HEADERS, json, time},
+    model::{fields::COPY_HEADERS, json, properties, time},
     pb::{self, amqp_message::Body},
 };
 
@@ -19,7 +20,6 @@ use crate::{
 pub struct Template {
     /// Straight to this queue, through the default exchange
     #[arg(short, long, value_name = "NAME")]
-    #[arg(required_unless_present_any = ["exchange", "publisher", "records"])]
     queue: Option<String>,
     /// To this exchange
     #[arg(short, long, value_name = "NAME", conflicts_with = "queue")]
@@ -34,7 +34,7 @@ pub struct Template {
     #[arg(short = 'H', long = "header", value_parser = values::field, value_name = "FIELD")]
     headers: Vec<Field>,
     /// What success promises. Without it, confirmed, or what the publisher sets
-    #[arg(long, value_enum)]
+    #[arg(long, value_enum, ignore_case = true)]
     guarantee: Option<Guarantee>,
     /// Succeed even if no queue takes the message
     #[arg(long)]
@@ -56,23 +56,65 @@ enum Guarantee {
 }
 
 impl Template {
+    pub fn broker(&self) -> Option<pb::Broker> {
+        self.choice.chosen()
+    }
+
+    pub fn check_has_target(&self) -> Result<()> {
+        match self.queue.as_ref().or(self.exchange.as_ref()).or(self.publisher.as_ref()) {
+            Some(_) => Ok(()),
+            None => {
+                Err(Exit::Usage.because("one of --queue, --exchange and --publisher is required"))
+            }
+        }
+    }
+
+    /// The original is gone once its copy is OK, so that OK has to mean that the copy is safe.
+    pub fn check_safe_for_moving(&self) -> Result<()> {
+        if self.allow_unroutable || matches!(self.guarantee, Some(Guarantee::Buffered)) {
+            return Err(Exit::Usage
+                .because("--allow-unroutable and --guarantee buffered could lose what is moved"));
+        }
+        if self.publisher.is_some() {
+            return Err(
+                Exit::Usage.because("--publisher may discard messages; use --queue or --exchange")
+            );
+        }
+        self.check_has_target()
+    }
+
     /// The record supplies whatever the options leave unset.
     pub fn request(&self, body: Body, record: Record) -> pb::PublishRequest {
+        let message = pb::AmqpMessage {
+            body: Some(body),
+            properties: Some(record.properties.to_proto()),
+            headers: json::to_fields(&record.headers),
+        };
+        self.redirect(message, record.exchange, record.routing_key)
+    }
+
+    /// A message and its route, with whatever the options change.
+    pub fn redirect(
+        &self,
+        message: pb::AmqpMessage,
+        exchange: String,
+        routing_key: String,
+    ) -> pb::PublishRequest {
         let exchange = match (&self.queue, &self.publisher) {
-            (None, None) => self.exchange.clone().unwrap_or(record.exchange),
+            (None, None) => self.exchange.clone().unwrap_or(exchange),
             _ => String::new(),
         };
-        let mut headers = json::to_fields(&record.headers);
+        let (mut properties, own) =
+            (self.properties.to_proto(), message.properties.unwrap_or_default());
+        properties::fill(&mut properties, &own);
+        properties.timestamp = properties.timestamp.or(own.timestamp);
+        let mut headers = message.headers;
         if self.queue.is_some() {
             // On the default exchange these would name further queues.
             headers.retain(|name, _| !COPY_HEADERS.contains(&name.as_str()));
         }
         headers.extend(self.headers.iter().cloned());
-        let message = pb::AmqpMessage {
-            body: Some(body),
-            properties: Some(self.properties.over(record.properties)),
-            headers,
-        };
+        let message = pb::AmqpMessage { body: message.body, properties: Some(properties), headers };
         pb::PublishRequest {
             exchange,
             routing_key: self
@@ -80,7 +122,7 @@ impl Template {
                 .as_ref()
                 .or(self.routing_key.as_ref())
                 .cloned()
-                .unwrap_or(record.routing_key),
+                .unwrap_or(routing_key),
             message: Some(message),
             guarantee: self.guarantee.map_or(0, |guarantee| guarantee as i32),
             allow_unroutable: self.allow_unroutable,

@@ -16,7 +16,29 @@ use crate::{
     },
 };
 
-static CEL: LazyLock<Arc<cel::Env>> = LazyLock::new(|| cel::Env::stdlib().into());
+static CEL: LazyLock<Arc<cel::Env>> = LazyLock::new(|| {
+    let mut env = cel::Env::stdlib();
+    env.add_extension(cel::extensions::strings).expect("the extension fits the standard library");
+    env.into()
+});
+
+/// What an expression may name besides functions: its two inputs, and CEL's types and namespaces.
+const VARIABLES: [&str; 14] = [
+    "body",
+    "headers",
+    "bool",
+    "bytes",
+    "double",
+    "int",
+    "list",
+    "map",
+    "null_type",
+    "string",
+    "type",
+    "uint",
+    "optional",
+    "strings",
+];
 
 pub(super) enum Key {
     Unset,
@@ -46,6 +68,7 @@ impl Key {
                 let program = CEL.compile(source).map_err(|errors| {
                     Failure::invalid(format!("routing_key_expression: {errors}"))
                 })?;
+                check_names(&program)?;
                 let reads = |variable| program.references().has_variable(variable);
                 Ok(Self::Expression {
                     reads_body: reads("body"),
@@ -64,10 +87,11 @@ impl Key {
             Self::Unset => Ok(String::new()),
             Self::Constant(key) => Ok(key.clone()),
             Self::Field(path) => {
-                let text = path.find(document(body)?)?.get();
+                let text = path.find(document(body)?).map_or("null", RawValue::get);
                 match text.as_bytes()[0] {
+                    b'n' => Ok(String::new()),
                     b'"' => serde_json::from_str(text).map_err(not_json),
-                    b'{' | b'[' | b'n' => Err(Failure::invalid(format!(
+                    b'{' | b'[' => Err(Failure::invalid(format!(
                         "the body's field {path} is not a string, number or boolean"
                     ))),
                     _ => Ok(text.into()),
@@ -98,6 +122,30 @@ impl Key {
             }
         }
     }
+}
+
+/// The library looks names up only when it runs, which would fail every publish.
+fn check_names(program: &cel::Program) -> Result<()> {
+    let references = program.references();
+    let is_function = |name: &&str| {
+        // Operators are spelled with symbols, such as `_+_` and `@in`.
+        !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+            || ["", "strings.", "optional."]
+                .iter()
+                .any(|space| CEL.function(&format!("{space}{name}")).is_some())
+    };
+    let cause = if let Some(name) =
+        references.functions().into_iter().find(|name| !is_function(name))
+    {
+        format!("there is no function `{name}`")
+    } else if let Some(name) =
+        references.variables().into_iter().find(|name| !VARIABLES.contains(name))
+    {
+        format!("there is no variable `{name}`; use `body` or `headers`, and put text in quotes")
+    } else {
+        return Ok(());
+    };
+    Err(Failure::invalid(format!("routing_key_expression: {cause}")))
 }
 
 /// The library's own conversion makes whole numbers unsigned, and `body.n + 1` an error.

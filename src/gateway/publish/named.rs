@@ -125,13 +125,15 @@ impl Publisher {
         implied_type: &mut Option<&'static str>,
     ) -> Result<(Publication, Chosen)> {
         let (settings, record) = (&self.settings, draft.body.clone());
-        if let Some(path) = &self.headers_field {
-            let found =
-                serde_json::from_str::<serde_json::Map<_, _>>(path.find(document(&record)?)?.get());
+        if let Some(path) = &self.headers_field
+            && let Ok(found) = path.find(document(&record)?)
+        {
+            let found = serde_json::from_str::<Option<serde_json::Map<_, _>>>(found.get());
             let found = found.map_err(|_| {
                 Failure::invalid(format!("the body's field {path} is not an object of headers"))
             })?;
-            draft.headers = json::to_fields(&found).into_iter().chain(draft.headers).collect();
+            draft.headers =
+                json::to_fields(found.iter().flatten()).into_iter().chain(draft.headers).collect();
         }
         let chosen = Chosen {
             key: !draft.routing_key.is_empty() || !matches!(self.key, Key::Constant(_)),
@@ -231,6 +233,9 @@ impl Topology {
                 .declare_queue
                 .as_ref()
                 .ok_or_else(|| Failure::invalid("bindings need a declare_queue to lead to"))?;
+            if binding.headers.is_empty() && binding.r#match == HeaderMatchName::Any {
+                return Err(Failure::invalid("bindings: match is set without headers"));
+            }
             let header_match = pb::HeaderMatch {
                 any: binding.r#match == HeaderMatchName::Any,
                 headers: json::to_fields(&binding.headers),
