@@ -20,13 +20,15 @@ fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("contract.bin"), reflected.encode_to_vec())?;
 
-    let files = CONTRACT.into_iter().chain(["internal.proto"]);
-    let mut messages = tonic_prost_build::Config::new();
-    messages.enable_type_names();
-    tonic_prost_build::configure()
-        .codec_path("crate::grpc::codec::Codec")
-        .bytes(".")
-        .btree_map(".")
-        .compile_fds_with_config(protox::compile(files, ["proto", "src/pb"])?, messages)?;
-    Ok(())
+    let generate = |files: &[&str], with_server| -> Result<(), Box<dyn Error>> {
+        let mut messages = tonic_prost_build::Config::new();
+        messages.enable_type_names();
+        let builder =
+            tonic_prost_build::configure().build_server(with_server).bytes(".").btree_map(".");
+        Ok(builder
+            .compile_fds_with_config(protox::compile(files, ["proto", "src/pb"])?, messages)?)
+    };
+    // The gateway's own services are served by `api`, which keeps their messages within budgets.
+    generate(&[&CONTRACT[1..], &["internal.proto"]].concat(), false)?;
+    generate(&CONTRACT[..1], true)
 }

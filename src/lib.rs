@@ -10,13 +10,27 @@ pub mod telemetry;
 
 pub mod auth;
 
+pub mod quota;
+
+pub mod call;
+
+pub mod shutdown;
+
 pub mod broker;
 
 pub mod outbox;
 
-pub mod gateway;
+pub mod topology;
 
-pub mod grpc;
+pub mod publish;
+
+pub mod delay;
+
+pub mod replicas;
+
+pub mod consume;
+
+pub mod api;
 
 pub mod app;
 

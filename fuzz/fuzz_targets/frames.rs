@@ -3,11 +3,11 @@
 
 #![no_main]
 
-#[path = "../../src/broker/transport/frames/wire.rs"]
+#[path = "../../src/broker/wire/frames/wire.rs"]
 mod wire;
 
 use libfuzzer_sys::fuzz_target;
-use rabbitgate::broker::{Message, transport::frames::FrameReader};
+use rabbitgate::broker::{Message, wire::frames::FrameReader};
 
 fuzz_target!(|input: (Vec<u8>, &[u8], &[u8], &[u8])| {
     let (cuts, key, body, properties) = input;

@@ -10,9 +10,9 @@ use std::{
 
 use super::Identity;
 use crate::{
-    config::{ConfigError, schema::ClientRule},
+    config::{ConfigError, Profile, schema::ClientRule},
     model::{Failure, Patterns, Quoted, Result, names},
-    telemetry::METRICS,
+    telemetry::{LogLimit, LogLine, METRICS},
 };
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -35,6 +35,12 @@ pub struct Scope<'a> {
     pub vhost: &'a str,
     /// Whether that is the profile's own virtual host.
     pub own_vhost: bool,
+}
+
+impl<'a> Scope<'a> {
+    pub fn new(profile: &'a Profile, vhost: &'a str) -> Self {
+        Self { broker: &profile.name, vhost, own_vhost: vhost == profile.vhost }
+    }
 }
 
 /// One use of a queue or exchange.
@@ -160,6 +166,7 @@ impl Rules {
             owner: identity.owner().clone(),
             rules: self.0.iter().filter(applies).cloned().collect(),
             last_used: AtomicUsize::new(0),
+            denials_logged: LogLimit::default(),
         }
     }
 }
@@ -170,6 +177,7 @@ pub struct Grants {
     rules: Vec<Arc<Rule>>,
     /// Tried first, since a caller mostly does again what it did last.
     last_used: AtomicUsize,
+    denials_logged: LogLimit,
 }
 
 impl Grants {
@@ -184,7 +192,9 @@ impl Grants {
             return Ok(());
         }
         METRICS.denials.inc();
-        tracing::warn!(identity = &*self.owner, action = %what, "denied");
+        if let Some(LogLine { skipped }) = self.denials_logged.next_line() {
+            tracing::warn!(identity = &*self.owner, action = %what, skipped, "denied");
+        }
         Err(Failure::denied(format!("no rule lets {} {what}", Quoted(&self.owner))))
     }
 

@@ -33,7 +33,8 @@ pub const CLIENT: TlsPeer = TlsPeer {
     name: "the client",
     ca_setting: "server.tls.client_ca",
     name_setting: "the client's own settings",
-    certificate_setting: "server.tls.cert",
+    own_certificate: "the gateway's certificate",
+    its_cas: "a CA that the client trusts",
     plaintext_cure: "turn on TLS there, or use server.admin_listen for health and metrics",
 };
 

@@ -3,8 +3,11 @@
 use lapin::ErrorKind;
 
 use crate::{
-    model::{Failure, Fault, escape, topology::DELIVERY_LIMIT},
-    pb::Reason,
+    model::{
+        Failure, Fault, escape,
+        topology::{DELIVERY_LIMIT, STREAM_OFFSET},
+    },
+    pb::{QueueType, Reason},
 };
 
 pub(super) fn explain(error: &lapin::Error) -> Failure {
@@ -17,7 +20,11 @@ pub(super) fn explain(error: &lapin::Error) -> Failure {
         ErrorKind::ChannelsLimitReached => Failure::limit(
             "the connection has all the channels that the broker's channel_max allows",
         ),
-        _ => Failure::unavailable(format!("the connection to the broker was lost: {error}")),
+        _ => Failure {
+            reason: Reason::BrokerUnavailable,
+            fault: Some(Fault::ConnectionLost),
+            message: format!("the connection to the broker was lost: {error}"),
+        },
     }
 }
 
@@ -30,7 +37,12 @@ fn classify(code: u16, text: &str) -> (Reason, Option<Fault>) {
     let opening = text.split('\'').next().unwrap_or_default().trim_end();
     let argument = || match text.split('\'').nth(1) {
         Some(DELIVERY_LIMIT) => Some(Fault::DeliveryLimit),
-        Some(super::STREAM_OFFSET) => Some(Fault::StreamOffset),
+        Some(STREAM_OFFSET) => Some(Fault::NotAStream(match text.rsplit(' ').next() {
+            Some("rabbit_classic_queue") => QueueType::Classic,
+            Some("rabbit_quorum_queue") => QueueType::Quorum,
+            _ => QueueType::Unspecified,
+        })),
+        Some("type") => Some(Fault::ExchangeType),
         _ => None,
     };
 
@@ -42,15 +54,14 @@ fn classify(code: u16, text: &str) -> (Reason, Option<Fault>) {
         (403, "queue") | (405, _) => (Conflict, None),
         (403, _) => (AccessDenied, None),
 
-        (404, "home node" | "queue" | "failed to perform operation on queue") => {
-            (BrokerUnavailable, None)
-        }
-        (404, _) => (NotFound, None),
+        (404, _) if opening.starts_with("no ") => (NotFound, None),
+        // The queue exists, but its node is down or its leader is moving.
+        (404, _) => (BrokerUnavailable, None),
 
         (406, "inequivalent arg") => (Conflict, argument()),
         (406, "invalid arg") => (InvalidRequest, argument()),
         (406, "queue" | "stream queue") if text.ends_with("replica on the local node") => {
-            (BrokerUnavailable, None)
+            (BrokerUnavailable, Some(Fault::NoLocalReplica))
         }
         (406, "queue" | "exchange") => (Conflict, None),
         (406, "cannot declare queue" | "cannot declare exchange")
@@ -64,7 +75,9 @@ fn classify(code: u16, text: &str) -> (Reason, Option<Fault>) {
 
         // These quote only names from the settings: the user and the virtual host.
         (530, _) if opening.starts_with("number of channels opened") => {
-            (LimitReached, Some(Fault::ChannelLimit))
+            let limit =
+                text.rsplit('(').next().and_then(|end| end.trim_end_matches(')').parse().ok());
+            (LimitReached, limit.map(Fault::ChannelLimit))
         }
         (530, _) if text.ends_with("is reached") => (LimitReached, None),
         (530, "vhost" | "access to vhost") if !text.ends_with("is down") => {
@@ -77,7 +90,7 @@ fn classify(code: u16, text: &str) -> (Reason, Option<Fault>) {
         (503, _) => (InvalidRequest, None),
         (540, _) => (Unsupported, None),
         (541, _) if opening.starts_with("Feature `") => (Unsupported, None),
-        (501 | 502 | 505 | 541, _) => (BrokerUnavailable, Some(Fault::ConnectionClosed)),
+        (501 | 502 | 505 | 541, _) => (BrokerUnavailable, Some(Fault::Crashed)),
         _ => (BrokerUnavailable, None),
     }
 }

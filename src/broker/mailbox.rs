@@ -2,7 +2,11 @@
 //!
 //! It needs no queue, and so no permission to declare one.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Once},
+    time::Duration,
+};
 
 use futures_util::StreamExt;
 use lapin::{
@@ -16,9 +20,9 @@ use tokio::{
 };
 
 use super::{
-    Link, Message,
-    pool::{Lease, Role},
-    values::short,
+    Message,
+    connection::{Connection, Connector, Lease, Role},
+    wire::values::short,
 };
 use crate::{
     model::{Failure, Result, names},
@@ -31,11 +35,16 @@ const NOWHERE: &str = "rabbitgate.nowhere";
 const LARGEST_LETTER: usize = 1 << 20;
 
 pub struct Mailbox {
+    connector: Arc<Connector>,
+    started: Once,
     /// `None` while the first attempt to open is under way.
     state: watch::Sender<Option<Result<Open>>>,
-    awaited: Mutex<HashMap<String, oneshot::Sender<Message>>>,
+    awaited: AwaitedReplies,
     calls: broadcast::Sender<Arc<Message>>,
 }
+
+/// By correlation id.
+type AwaitedReplies = Arc<Mutex<HashMap<String, oneshot::Sender<Message>>>>;
 
 #[derive(Clone)]
 struct Open {
@@ -47,7 +56,7 @@ struct Open {
 pub struct Reply {
     pub correlation_id: String,
     arrived: oneshot::Receiver<Message>,
-    mailbox: Arc<Mailbox>,
+    awaited: AwaitedReplies,
 }
 
 impl Reply {
@@ -59,26 +68,27 @@ impl Reply {
 
 impl Drop for Reply {
     fn drop(&mut self) {
-        self.mailbox.awaited.lock().remove(&self.correlation_id);
-    }
-}
-
-impl Link {
-    /// Opened at first use, and kept open from then on.
-    pub fn mailbox(self: &Arc<Self>) -> &Arc<Mailbox> {
-        self.mailbox.get_or_init(|| {
-            let mailbox = Arc::new(Mailbox {
-                state: Default::default(),
-                awaited: Mutex::default(),
-                calls: broadcast::Sender::new(1024),
-            });
-            tokio::spawn(mailbox.clone().run(self.clone()));
-            mailbox
-        })
+        self.awaited.lock().remove(&self.correlation_id);
     }
 }
 
 impl Mailbox {
+    pub(super) fn new(connector: Arc<Connector>) -> Self {
+        let (state, awaited) = Default::default();
+        Self {
+            connector,
+            started: Once::new(),
+            state,
+            awaited,
+            calls: broadcast::Sender::new(1024),
+        }
+    }
+
+    /// Opens it at its first use, and keeps it open from then on.
+    pub fn start(self: &Arc<Self>) -> &Arc<Self> {
+        self.started.call_once(|| drop(tokio::spawn(self.clone().run())));
+        self
+    }
     /// The header that tells a forwarded call from a reply.
     pub const CALL_HEADER: &str = "x-rabbitgate-call";
 
@@ -121,10 +131,10 @@ impl Mailbox {
         self.calls.subscribe()
     }
 
-    pub fn expect_reply(self: &Arc<Self>) -> Reply {
+    pub fn expect_reply(&self) -> Reply {
         let (correlation_id, (sender, arrived)) = (names::random_id(), oneshot::channel());
         self.awaited.lock().insert(correlation_id.clone(), sender);
-        Reply { correlation_id, arrived, mailbox: self.clone() }
+        Reply { correlation_id, arrived, awaited: self.awaited.clone() }
     }
 
     /// Sends to another replica, unconfirmed, and past the queues of ordinary publishes.
@@ -149,12 +159,18 @@ impl Mailbox {
         lease.call(lease.call(publish).await?).await.map(drop)
     }
 
-    async fn run(self: Arc<Self>, link: Arc<Link>) {
+    async fn run(self: Arc<Self>) {
+        let connector = &self.connector;
         loop {
-            let failure = match self.serve(&link).await {
-                Ok(()) => link.unreachable(),
-                Err(failure) => failure,
+            let served = async {
+                let connection = connector.dial(Role::Mailbox, "").await?;
+                let outcome = self.serve(connection.clone()).await;
+                if connection.is_open() {
+                    connection.close().await;
+                }
+                outcome
             };
+            let failure = served.await.err().unwrap_or_else(|| connector.unreachable());
             let reason = failure.reason;
             self.state.send_replace(Some(Err(failure.during("getting a reply address"))));
             self.awaited.lock().clear();
@@ -162,19 +178,22 @@ impl Mailbox {
                 Reason::ShuttingDown => return,
                 Reason::AccessDenied => {
                     tracing::info!(
-                        broker = link.name,
+                        broker = connector.key.broker,
                         "without write permission on amq.default, Call and forwarding between \
                          replicas are off"
                     );
                     tokio::time::sleep(Duration::from_secs(300)).await;
                 }
-                _ => link.pause().await,
+                // The broker logs each refusal, and its limits are not soon raised.
+                Reason::LimitReached => tokio::time::sleep(Duration::from_secs(5)).await,
+                _ => connector.pause().await,
             }
         }
     }
 
-    async fn serve(&self, link: &Arc<Link>) -> Result<()> {
-        let lease = Arc::new(link.lease(Role::Mailbox).await?);
+    async fn serve(&self, connection: Arc<Connection>) -> Result<()> {
+        let user = connection.user();
+        let lease = Arc::new(Lease::open(&self.connector, connection, &"mailbox".into()).await?);
         let (channel, pseudo_queue) =
             (&lease.channel, short(names::REPLY_PREFIX.trim_end_matches('.')));
         lease.call(channel.confirm_select(Default::default())).await?;
@@ -213,8 +232,7 @@ impl Mailbox {
             let awaiting = message.correlation_id().and_then(|id| self.awaited.lock().remove(id));
             if let Some(awaiting) = awaiting {
                 let _ = awaiting.send(message);
-            } else if message.trusted_header(Self::CALL_HEADER, &lease.connection().user).is_some()
-            {
+            } else if message.trusted_header(Self::CALL_HEADER, &user).is_some() {
                 let _ = self.calls.send(message.into());
             }
         }

@@ -4,8 +4,8 @@ use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
 use super::{
-    connection::Gateway,
-    error::Result,
+    connection::{BrokerChoice, Gateway},
+    error::{Exit, Result},
     record::{FieldNames, Record},
     table::Table,
     terminal,
@@ -32,8 +32,13 @@ const COLUMNS: [&str; 9] = [
 pub struct Outbox {
     #[command(subcommand)]
     action: Action,
+    /// The delayed and retried messages parked in the broker, in place of this replica's stored ones
+    #[arg(long, global = true)]
+    delayed: bool,
     #[command(flatten)]
     gateway: Gateway,
+    #[command(flatten)]
+    choice: BrokerChoice,
 }
 
 #[derive(Subcommand)]
@@ -69,13 +74,17 @@ struct Ids {
 
 impl Outbox {
     pub async fn run(self) -> Result<()> {
+        if self.choice.chosen().is_some() && !self.delayed {
+            return Err(Exit::Usage.because("--broker and --vhost need --delayed"));
+        }
+        let delayed = self.delayed.then(|| self.choice.chosen().unwrap_or_default());
         let connection = self.gateway.connect().await?;
         let mut client =
             OutboxServiceClient::new(connection.unary()).max_decoding_message_size(usize::MAX);
         match self.action {
             Action::List(table) => {
                 let mut request =
-                    pb::ListParkedRequest { page_size: 1000, page_token: String::new() };
+                    pb::ListParkedRequest { page_size: 1000, page_token: String::new(), delayed };
                 let mut rows = Vec::new();
                 loop {
                     let page = client.list_parked(request.clone()).await?.into_inner();
@@ -87,7 +96,8 @@ impl Outbox {
                 }
             }
             Action::Get { id, base64 } => {
-                let response = client.get_parked(pb::GetParkedRequest { id }).await?.into_inner();
+                let response =
+                    client.get_parked(pb::GetParkedRequest { id, delayed }).await?.into_inner();
                 let pb::ParkedMessage { exchange, routing_key, .. } =
                     response.parked.unwrap_or_default();
                 let record = Record::of_message(
@@ -100,14 +110,18 @@ impl Outbox {
             }
             Action::Retry(Ids { ids }) => {
                 for id in ids {
-                    client.retry_parked(pb::RetryParkedRequest { id }).await?;
+                    client
+                        .retry_parked(pb::RetryParkedRequest { id, delayed: delayed.clone() })
+                        .await?;
                     terminal::say(format!("retrying {id}"))?;
                 }
                 Ok(())
             }
             Action::Drop(Ids { ids }) => {
                 for id in ids {
-                    client.drop_parked(pb::DropParkedRequest { id }).await?;
+                    client
+                        .drop_parked(pb::DropParkedRequest { id, delayed: delayed.clone() })
+                        .await?;
                     terminal::say(format!("dropped {id}"))?;
                 }
                 Ok(())

@@ -19,8 +19,16 @@ pub struct Profile {
     pub vhost: String,
     /// For the endpoints and the management API that use TLS.
     pub tls: Arc<ClientConfig>,
-    /// The management API without its login, and that login if the URL had one.
-    pub management: Option<(Url, Option<Credentials>)>,
+
+    pub management: Option<ManagementApi>,
+    /// The user that the settings named when they were loaded. It may be empty.
+    pub user: Arc<str>,
+}
+
+pub struct ManagementApi {
+    pub url: Url,
+    /// Unset where it is the profile's own.
+    pub login: Option<Credentials>,
 }
 
 impl Profile {
@@ -52,10 +60,11 @@ impl Profile {
         let management =
             management.map_err(|error| ConfigError(format!("management_url {error}")))?;
         let uses_tls = endpoints.iter().any(|endpoint| endpoint.tls)
-            || management.as_ref().is_some_and(|(url, _)| url.scheme() == "https");
+            || management.as_ref().is_some_and(|api| api.url.scheme() == "https");
         let tls = broker_tls::client_config(&settings.tls.clone().unwrap_or_default(), uses_tls)?;
 
         let profile = Self {
+            user: Credentials::read(settings, &endpoints[0])?.user.into(),
             name: name.into(),
             settings: settings.clone(),
             endpoints,
@@ -68,7 +77,7 @@ impl Profile {
                 .map_err(|failure| ConfigError(failure.message))?;
         }
         for endpoint in &profile.endpoints {
-            profile.credentials(endpoint)?;
+            Credentials::read(settings, endpoint)?;
         }
         Ok(profile)
     }
@@ -98,8 +107,15 @@ impl Profile {
     }
 
     /// Reads the credentials file afresh, if there is one.
-    pub fn credentials(&self, endpoint: &Endpoint) -> Result<Credentials, ConfigError> {
-        Credentials::read(&self.settings, endpoint)
+    pub async fn credentials(&self, endpoint: &Endpoint) -> Result<Credentials, Failure> {
+        let (settings, endpoint) = (self.settings.clone(), endpoint.clone());
+        let read = match settings.credentials_file {
+            None => Ok(Credentials::read(&settings, &endpoint)),
+            Some(_) => {
+                tokio::task::spawn_blocking(move || Credentials::read(&settings, &endpoint)).await
+            }
+        };
+        read.map_err(|_| Failure::shutting_down())?.map_err(|error| Failure::unavailable(error.0))
     }
 }
 
@@ -144,13 +160,13 @@ fn check_durations(settings: &BrokerSettings) -> Result<(), ConfigError> {
     Ok(())
 }
 
-fn management(text: &str) -> Result<(Url, Option<Credentials>), ConfigError> {
+fn management(text: &str) -> Result<ManagementApi, ConfigError> {
     let mut url = endpoint::parse_url(text)?;
     let password =
         Secret::new(endpoint::decoded(url.password().unwrap_or_default())?.unwrap_or_default());
     let login = endpoint::decoded(url.username())?.map(|user| Credentials { user, password });
     match (matches!(url.scheme(), "http" | "https"), url.set_password(None), url.set_username("")) {
-        (true, Ok(()), Ok(())) => Ok((url, login)),
+        (true, Ok(()), Ok(())) => Ok(ManagementApi { url, login }),
         _ => Err(ConfigError("must start with http:// or https://".into())),
     }
 }

@@ -1,6 +1,12 @@
 //! A broker's user and password, from the settings, the URL or a file of `key = value` lines.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{
+    collections::BTreeMap,
+    path::Path,
+    time::{Duration, SystemTime},
+};
+
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 
 use super::{
     ConfigError, Endpoint, Secret,
@@ -62,6 +68,15 @@ impl Credentials {
             None => return Err(ConfigError("has a user and no password; set password".into())),
         };
         Ok(Self { user, password })
+    }
+
+    /// When the password expires, if it is an OAuth 2 token: a JWT with an `exp` claim.
+    pub fn token_expiry(&self) -> Option<SystemTime> {
+        let claims =
+            BASE64_URL_SAFE_NO_PAD.decode(self.password.expose().split('.').nth(1)?).ok()?;
+        let seconds =
+            serde_json::from_slice::<serde_json::Value>(&claims).ok()?.get("exp")?.as_u64()?;
+        SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(seconds))
     }
 }
 

@@ -1,6 +1,7 @@
 //! From the file and the environment to checked settings.
 
 use std::{
+    collections::BTreeMap,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -8,10 +9,14 @@ use std::{
 use toml::Table;
 
 use super::{
-    ConfigError, DEFAULT_BROKER, Profile, Settings, environment::Environment, read_text,
-    schema::Schema, typed,
+    ConfigError, DEFAULT_BROKER, Profile,
+    environment::Environment,
+    limits::LEAST_MEMORY,
+    read_text,
+    schema::{Schema, ServerTls},
+    typed,
 };
-use crate::model::fields::MAX_DEPTH;
+use crate::model::{Failure, Quoted, fields::MAX_DEPTH};
 
 /// Leaves room in AMQP's 128 KiB frame for the properties, and for headers that the broker adds.
 const MAX_HEADER_BYTES: usize = 112 << 10;
@@ -42,7 +47,31 @@ const NO_BROKER: &str = r#"no default broker is set. Add:
 [brokers.default]
 urls = ["amqp://guest:guest@127.0.0.1:5672"]"#;
 
+/// The settings in force, replaced whole when a file changes.
+pub type LiveSettings = tokio::sync::watch::Receiver<Arc<Settings>>;
+
+/// Settings that passed every check that needs no other module.
+pub struct Settings {
+    pub schema: Schema,
+    pub tls: ServerTls,
+    pub profiles: BTreeMap<String, Arc<Profile>>,
+    /// What was ignored, for whoever loaded the settings to show.
+    pub warnings: Vec<String>,
+    pub(super) file: Option<PathBuf>,
+}
+
 impl Settings {
+    /// The effective settings as TOML, with secrets hidden.
+    pub fn render(&self) -> String {
+        toml::to_string(&self.schema).expect("settings that came from TOML can be written as TOML")
+    }
+
+    /// An empty name is the default profile.
+    pub fn profile(&self, name: &str) -> Result<&Arc<Profile>, Failure> {
+        let name = if name.is_empty() { DEFAULT_BROKER } else { name };
+        let profile = self.profiles.get(name);
+        profile.ok_or_else(|| Failure::not_found(format!("there is no broker {}", Quoted(name))))
+    }
     pub fn load(file: Option<&Path>) -> Result<Self, ConfigError> {
         let mut table = file.map(parse_file).transpose()?.unwrap_or_default();
         let mut environment = Environment::apply(&mut table)?;
@@ -122,14 +151,16 @@ fn check_ranges(Schema { server, limits, .. }: &Schema) -> Result<(), ConfigErro
             server.max_connection_age.map_or(ANY, millis),
             100..=ANY,
         ),
+        ("limits.memory", limits.memory.0, LEAST_MEMORY..=1 << 40),
+        ("limits.stream_window_bytes", limits.stream_window_bytes.0, 64 << 10..=16 << 20),
         ("limits.message_bytes", limits.message_bytes.0, 1..=MAX_MESSAGE_BYTES),
         ("limits.header_bytes", limits.header_bytes.0, 1..=MAX_HEADER_BYTES),
         ("limits.header_depth", limits.header_depth, 1..=MAX_DEPTH),
         ("limits.batch_messages", limits.batch_messages, 1..=1 << 16),
-        ("limits.buffer_bytes", limits.buffer_bytes.0, 1..=ANY),
+        ("limits.buffer_bytes", limits.buffer_bytes.0, 1..=1 << 40),
         ("limits.buffer_bytes_per_identity", limits.buffer_bytes_per_identity.0, 1..=ANY),
         ("limits.request_bytes", limits.request_bytes.0, 1..=ANY),
-        ("limits.in_flight_bytes", limits.in_flight_bytes.0, 1..=ANY),
+        ("limits.in_flight_bytes", limits.in_flight_bytes.0, 1..=1 << 40),
         ("limits.in_flight_bytes_per_identity", limits.in_flight_bytes_per_identity.0, 1..=ANY),
         (
             "limits.publish_rate_per_identity",

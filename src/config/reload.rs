@@ -17,29 +17,40 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 pub async fn watch_files(
     live: watch::Sender<Arc<Settings>>,
     mut hangup: Signal,
-    mut review: impl FnMut(Result<Settings, ConfigError>) -> Option<Settings>,
+    review: impl FnMut(Result<Settings, ConfigError>) -> Option<Settings> + Send + 'static,
 ) {
-    let mut seen = live.borrow().fingerprint();
-    // Unusable settings may name a file that is still to be written.
-    let mut failing = false;
+    let seen = live.borrow().fingerprint();
+    let mut watcher = Watcher { live, review, seen, is_failing: false };
     loop {
         let forced = tokio::time::timeout(POLL_INTERVAL, hangup.recv()).await.is_ok();
-        let current = live.borrow().clone();
-        let checked = spawn_blocking(move || {
-            let fingerprint = current.fingerprint();
-            let changed = forced || fingerprint != seen;
-            (
-                fingerprint,
-                changed,
-                (changed || failing).then(|| Settings::load(current.file.as_deref())),
-            )
-        });
-        let Ok((fingerprint, changed, Some(loaded))) = checked.await else { continue };
-        seen = fingerprint;
-        failing = loaded.is_err();
-        if let Some(settings) = (changed || !failing).then(|| review(loaded)).flatten() {
-            live.send_replace(Arc::new(settings));
+        let Ok(looked) = spawn_blocking(move || watcher.look(forced)).await else { return };
+        watcher = looked;
+    }
+}
+
+struct Watcher<R> {
+    live: watch::Sender<Arc<Settings>>,
+    review: R,
+    seen: u64,
+    /// Unusable settings may name a file that is still to be written, so they are loaded again.
+    is_failing: bool,
+}
+
+impl<R: FnMut(Result<Settings, ConfigError>) -> Option<Settings>> Watcher<R> {
+    fn look(mut self, forced: bool) -> Self {
+        let current = self.live.borrow().clone();
+        let fingerprint = current.fingerprint();
+        let changed = std::mem::replace(&mut self.seen, fingerprint) != fingerprint || forced;
+        if changed || self.is_failing {
+            let loaded = Settings::load(current.file.as_deref());
+            self.is_failing = loaded.is_err();
+            if let Some(settings) =
+                (changed || !self.is_failing).then(|| (self.review)(loaded)).flatten()
+            {
+                self.live.send_replace(Arc::new(settings));
+            }
         }
+        self
     }
 }
 

@@ -15,7 +15,11 @@ use rustls::{
 };
 use x509_parser::parse_x509_certificate;
 
-use super::{ConfigError, crypto};
+use super::ConfigError;
+
+pub fn crypto() -> Arc<rustls::crypto::CryptoProvider> {
+    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
+}
 
 /// Trusts what its certificates issued, and each of those certificates itself. The second is for
 /// `openssl req -x509`, which marks a server's own certificate as a CA; the library refuses that.

@@ -12,8 +12,9 @@ pub struct TlsPeer {
     pub ca_setting: &'static str,
     /// The setting that holds the name its certificate must have.
     pub name_setting: &'static str,
-    /// The setting that holds our own certificate.
-    pub certificate_setting: &'static str,
+    /// What to call our own certificate, and the CAs that the peer checks it against.
+    pub own_certificate: &'static str,
+    pub its_cas: &'static str,
     /// What to do if it does not speak TLS.
     pub plaintext_cure: &'static str,
 }
@@ -50,7 +51,7 @@ impl TlsPeer {
             Error::InvalidCertificate(fault) => {
                 format!("{name}'s certificate {}", self.certificate_fault(fault))
             }
-            Error::AlertReceived(alert) => format!("{name} {}", self.alert(*alert)),
+            Error::AlertReceived(alert) => self.alert(*alert),
             Error::NoCertificatesPresented => {
                 format!("{name} sent no certificate; give it one from a CA in {}", self.ca_setting)
             }
@@ -120,9 +121,10 @@ impl TlsPeer {
     }
 
     fn alert(&self, alert: Alert) -> String {
+        let Self { name, own_certificate, its_cas, .. } = self;
         let cause = match alert {
             Alert::UnknownCA | Alert::DecryptError => {
-                "it does not trust its CA; give it that CA, and send any intermediates"
+                &format!("it is not from {its_cas}, or lacks an intermediate")
             }
             Alert::CertificateExpired => "it has expired, or is not valid yet; renew it",
             Alert::CertificateRevoked => "it is revoked; issue a new one",
@@ -131,23 +133,22 @@ impl TlsPeer {
             }
             Alert::CertificateRequired => "none was sent; set one",
             Alert::BadCertificate | Alert::CertificateUnknown | Alert::AccessDenied => {
-                "its own log says why; check the certificate's CA and names"
+                &format!("{name}'s log says why; check its CA and its names")
             }
             Alert::NoApplicationProtocol => {
-                return "speaks TLS but not gRPC; check the port".into();
+                return format!("{name} speaks TLS but not gRPC; check the port");
             }
             Alert::ProtocolVersion | Alert::InsufficientSecurity => {
-                return NOTHING_IN_COMMON.into();
+                return format!("{name} {NOTHING_IN_COMMON}");
             }
             _ => {
                 return format!(
-                    "ended the TLS handshake; its own log says why. It may want a certificate \
-                     ({}), or another TLS version",
-                    self.certificate_setting
+                    "{name} ended the TLS handshake, and its log says why; check \
+     {own_certificate} and the TLS version"
                 );
             }
         };
-        format!("refused our certificate ({}): {cause}", self.certificate_setting)
+        format!("{own_certificate} was refused: {cause}")
     }
 }
 

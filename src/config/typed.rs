@@ -11,8 +11,15 @@ pub(super) fn to_schema(
 ) -> Result<Schema, ConfigError> {
     table.iter().try_for_each(|(key, value)| refuse_lossy_values(key, value))?;
     loop {
-        let error = match serde_path_to_error::deserialize(Value::Table(table.clone())) {
-            Ok(schema) => return Ok(schema),
+        let error = match serde_path_to_error::deserialize::<_, Schema>(Value::Table(table.clone()))
+        {
+            Ok(mut schema) => {
+                let limits = table.get("limits");
+                schema
+                    .limits
+                    .derive_from_memory(|name| limits.is_some_and(|set| set.get(name).is_some()));
+                return Ok(schema);
+            }
             Err(error) => error,
         };
         let keys = error.path().iter().map_while(|segment| match segment {

@@ -2,8 +2,6 @@
 
 use std::fmt;
 
-use tonic::Code;
-
 use crate::pb::{self, Reason};
 
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
@@ -24,14 +22,20 @@ pub enum Fault {
     Login,
     /// Its topic permissions refuse the routing key.
     TopicPermission,
-    /// It closed the whole connection, over something that was sent or read on it.
-    ConnectionClosed,
-    /// The user may open no more channels.
-    ChannelLimit,
+    /// It failed, and closed the whole connection, over something that was sent or read on it.
+    Crashed,
+    /// The connection ended without a word.
+    ConnectionLost,
+    /// The user may have only this many channels.
+    ChannelLimit(usize),
     /// The argument `x-delivery-limit` is not valid there, or differs from the queue's.
     DeliveryLimit,
-    /// The argument `x-stream-offset` is not valid there.
-    StreamOffset,
+    /// The argument `x-stream-offset` is not valid on a queue of this type.
+    NotAStream(pb::QueueType),
+    /// A stream can be read only on a node that has a replica of it.
+    NoLocalReplica,
+    /// The exchange exists with another type.
+    ExchangeType,
 }
 
 impl Failure {
@@ -108,21 +112,6 @@ impl Failure {
         }
     }
 
-    pub fn code(&self) -> Code {
-        use Reason::*;
-        match self.reason {
-            InvalidRequest | TooLarge | Undecodable => Code::InvalidArgument,
-            AccessDenied => Code::PermissionDenied,
-            NotFound => Code::NotFound,
-            Conflict | Unroutable | StaleAck | Unsupported => Code::FailedPrecondition,
-            Rejected | LimitReached => Code::ResourceExhausted,
-            BrokerUnavailable | BrokerBlocked | WrongReplica | ShuttingDown => Code::Unavailable,
-            OutcomeUnknown | Unspecified => Code::Unknown,
-            ConsumerCancelled | PartialFailure => Code::Aborted,
-            NoReply => Code::DeadlineExceeded,
-        }
-    }
-
     /// Fails a call if any of the `total` items in its `field` did. Where all failed, the
     /// call never says that nothing was sent if something was.
     pub fn of_many<'a>(
@@ -157,7 +146,7 @@ impl Failure {
 impl From<Failure> for pb::Failure {
     fn from(failure: Failure) -> Self {
         Self {
-            code: failure.code() as i32,
+            code: failure.reason.code() as i32,
             reason: failure.reason.into(),
             message: failure.message,
         }

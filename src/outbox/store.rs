@@ -1,260 +1,218 @@
-//! The file's format: redb tables of protobuf values (see `pb/internal.proto`).
+//! The outbox as the rest of the gateway uses it. No method here waits for the disk on its own thread.
 
-use std::{
-    fs::DirBuilder,
-    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
-    path::{Path, PathBuf},
-};
+use std::{collections::HashMap, io, path::PathBuf, sync::Arc, time::Duration};
 
-use bytes::Bytes;
+use futures_util::future::join_all;
 use prost::Message;
-use redb::{
-    Database, DatabaseError, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction,
+use tokio::{
+    sync::{Mutex, OwnedMutexGuard, mpsc, oneshot},
+    task::spawn_blocking,
 };
 
-use super::{Encoded, Route, Usage};
+use super::{
+    backlog::{Append, Backlog, BacklogKey, BacklogReader, Backlogs, Command},
+    backlog_log::BacklogLog,
+    folder::Folder,
+    migration,
+    parked_log::{self, ParkedLog, Refused},
+    segment::{HEADER_BYTES, Record, Segment},
+};
 use crate::{
-    model::time,
-    pb::internal::{Chunk, Parked, Publication},
+    config::Limits,
+    model::{Failure, Result, time},
+    pb::internal::{Publication, StoredRecord},
+    quota::{Budget, Limit, Permit, Pool},
+    telemetry::METRICS,
 };
 
-pub(super) type Result<T, E = redb::Error> = std::result::Result<T, E>;
-
-const FILE_NAME: &str = "outbox.redb";
-const FORMAT: u64 = 1;
-const CACHE_BYTES: usize = 4 << 20;
-
-/// `format`, and `next_id`, from which chunks and parked messages are numbered.
-const META: TableDefinition<&str, u64> = TableDefinition::new("meta");
-/// By broker, virtual host (empty for the profile's own, else after a colon) and id.
-const CHUNKS: TableDefinition<(&str, &str, u64), &[u8]> = TableDefinition::new("chunks");
-/// Apart from their publications, so that a listing reads no body.
-const PARKED: TableDefinition<u64, &[u8]> = TableDefinition::new("parked");
-const PARKED_PUBLICATIONS: TableDefinition<u64, &[u8]> =
-    TableDefinition::new("parked_publications");
-
-pub(super) struct Store {
-    path: PathBuf,
-    /// `None` while the file cannot be opened again after a failure.
-    database: Option<Database>,
+pub struct Outbox {
+    folder: Arc<Folder>,
+    space: Arc<Pool>,
+    backlogs: Backlogs,
+    readers: mpsc::UnboundedSender<BacklogReader>,
+    parked: Arc<Mutex<ParkedLog>>,
 }
 
-fn decode<M: Message + Default>(bytes: &[u8]) -> Result<M> {
-    M::decode(Bytes::copy_from_slice(bytes))
-        .map_err(|error| redb::Error::Corrupted(error.to_string()))
+/// What an earlier run left.
+struct Found {
+    folder: Arc<Folder>,
+    backlogs: HashMap<BacklogKey, BacklogLog>,
+    parked: ParkedLog,
 }
 
-fn vhost_key(route: &Route) -> String {
-    route.vhost.as_ref().map(|vhost| format!(":{vhost}")).unwrap_or_default()
-}
+impl Outbox {
+    /// Checks every record. Each backlog's reader goes to `readers`, now or when it starts.
+    pub async fn open(
+        data_dir: PathBuf,
+        limits: &Limits,
+        readers: mpsc::UnboundedSender<BacklogReader>,
+    ) -> Result<Self, String> {
+        let space = Arc::new(Pool::new(
+            Limit::new(limits.outbox_bytes.0, "bytes (limits.outbox_bytes)"),
+            Limit::new(
+                limits.outbox_bytes_per_identity.0,
+                "bytes (limits.outbox_bytes_per_identity)",
+            ),
+        ));
+        let (pool, name) = (space.clone(), data_dir.display().to_string());
+        let found = spawn_blocking(move || Found::in_folder(&data_dir, pool)).await;
+        let Found { folder, backlogs, parked } = found
+            .unwrap_or_else(|panic| Err(panic.into()))
+            .map_err(|error| format!("cannot open the outbox in {name}: {error}"))?;
 
-impl Store {
-    pub fn open(folder: &Path) -> Result<(Self, Usage), String> {
-        let path = folder.join(FILE_NAME);
-        let failed = |cause: &dyn std::fmt::Display| {
-            format!("cannot open the outbox {}: {cause}", path.display())
+        let parked = Mutex::new(parked).into();
+        let outbox = Self { folder, space, backlogs: Backlogs::default(), readers, parked };
+        for (key, log) in backlogs {
+            outbox.backlogs.lock().insert(key.clone(), outbox.start(key, log));
+        }
+        Ok(outbox)
+    }
+
+    fn start(&self, key: BacklogKey, log: BacklogLog) -> Backlog {
+        let (backlog, reader) =
+            Backlog::start(key, log, self.folder.clone(), self.backlogs.clone());
+        let _ = self.readers.send(reader);
+        backlog
+    }
+
+    /// Queues the write at once, so calls made in order are stored in order. `memory` is held until
+    /// the sync.
+    pub fn append(
+        &self,
+        owner: &Arc<str>,
+        publication: Publication,
+        memory: Option<Permit>,
+    ) -> Result<impl Future<Output = Result<()>> + use<>> {
+        let take = |budget: &Budget, size| {
+            budget.try_take(size).map_err(|limit| limit.during("the outbox is full"))
         };
-        // Made here, because messages are nobody else's to read.
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(folder)
-            .map_err(|error| failed(&error))?;
-        std::fs::File::options()
-            .create(true)
-            .append(true)
-            .mode(0o600)
-            .open(&path)
-            .map_err(|error| failed(&error))?;
-        std::fs::File::open(folder)
-            .and_then(|folder| folder.sync_all())
-            .map_err(|error| failed(&error))?;
-
-        let database = open_database(&path).map_err(|error| match error {
-            DatabaseError::DatabaseAlreadyOpen => {
-                failed(&"another gateway is using it; each needs its own data_dir")
-            }
-            other => failed(&other),
-        })?;
-        let store = Self { path: path.clone(), database: Some(database) };
-        match store.format().map_err(|error| failed(&error))? {
-            FORMAT => store.usage().map(|usage| (store, usage)).map_err(|error| failed(&error)),
-            other => Err(failed(&format_args!(
-                "it has format {other}, and this release reads format {FORMAT}"
-            ))),
-        }
+        self.append_with(owner, publication, memory, take)
     }
 
-    /// redb refuses everything after an I/O error, until it is opened again.
-    pub fn reopen(&mut self) -> Result<Usage> {
-        self.database = None;
-        self.database = Some(open_database(&self.path)?);
-        self.usage()
+    fn append_with<F: Fn(&Budget, usize) -> Result<Permit>>(
+        &self,
+        owner: &Arc<str>,
+        publication: Publication,
+        memory: Option<Permit>,
+        take_space: F,
+    ) -> Result<impl Future<Output = Result<()>> + use<F>> {
+        let key = BacklogKey::new(owner.clone(), &publication);
+        let record = StoredRecord {
+            publication: Some(publication),
+            stored_at: Some(time::now()),
+            ..Default::default()
+        };
+        let (payload, (synced, outcome)) = (record.encode_to_vec(), oneshot::channel());
+
+        let mut backlogs = self.backlogs.lock();
+        let backlog = backlogs.entry(key).or_insert_with_key(|key| {
+            let log =
+                BacklogLog::new(self.folder.clone(), key.log_name(), self.space.budget_of(owner));
+            self.start(key.clone(), log)
+        });
+        let space = take_space(&backlog.budget, HEADER_BYTES as usize + payload.len())?;
+        let _ = backlog.commands.send(Command::Append(Append { payload, space, memory, synced }));
+        Ok(async { outcome.await.unwrap_or_else(|_| Err(Failure::shutting_down())) })
     }
 
-    fn database(&self) -> Result<&Database> {
-        self.database.as_ref().ok_or(redb::Error::PreviousIo)
+    /// Returns once they are synced, and their originals may be finished.
+    pub async fn park(&self, refused: Vec<Refused>) -> Result<()> {
+        self.on_parked(self.lock_parked().await, |log| log.park(refused)).await.map(drop)
     }
 
-    /// Gives a new file its format and tables.
-    fn format(&self) -> Result<u64> {
-        let transaction = self.database()?.begin_write()?;
-        let found = transaction.open_table(META)?.get("format")?.map(|format| format.value());
-        if found.is_none() {
-            transaction.open_table(META)?.insert("format", FORMAT)?;
-            transaction.open_table(CHUNKS)?;
-            transaction.open_table(PARKED)?;
-            transaction.open_table(PARKED_PUBLICATIONS)?;
-            transaction.commit()?;
-        }
-        Ok(found.unwrap_or(FORMAT))
-    }
-
-    fn usage(&self) -> Result<Usage> {
-        let (transaction, mut usage) = (self.database()?.begin_read()?, Usage::default());
-        for row in transaction.open_table(CHUNKS)?.iter()? {
-            let (key, chunk) = row?;
-            let ((broker, vhost, _), chunk) = (key.value(), decode::<Chunk>(chunk.value())?);
-            let route =
-                Route { broker: broker.into(), vhost: vhost.strip_prefix(':').map(String::from) };
-            *usage.waiting.entry(route).or_default() += chunk.publications.len();
-            chunk
-                .bytes_by_owner
-                .iter()
-                .for_each(|(owner, bytes)| usage.add(owner, *bytes as usize));
-        }
-        for row in transaction.open_table(PARKED_PUBLICATIONS)?.iter()? {
-            let (_, publication) = row?;
-            usage.parked += 1;
-            usage
-                .add(&decode::<Publication>(publication.value())?.owner, publication.value().len());
-        }
-        Ok(usage)
-    }
-
-    pub fn chunk_after(&self, route: &Route, id: u64) -> Result<Option<(u64, Chunk)>> {
-        let (chunks, vhost) =
-            (self.database()?.begin_read()?.open_table(CHUNKS)?, vhost_key(route));
-        let key = |id| (route.broker.as_str(), vhost.as_str(), id);
-        let first = chunks.range(key(id + 1)..=key(u64::MAX))?.next().transpose()?;
-        first.map(|(key, chunk)| Ok((key.value().2, decode(chunk.value())?))).transpose()
-    }
-
-    pub fn parked_after(
+    /// What `show` makes of up to `count` parked messages after `id` that are `owner`'s, or anyone's.
+    pub async fn parked_after<T: Send + 'static>(
         &self,
         id: u64,
-        owner: Option<&str>,
+        owner: Option<Arc<str>>,
         count: usize,
-    ) -> Result<Vec<(u64, Parked)>> {
-        let (table, mut page) = (self.database()?.begin_read()?.open_table(PARKED)?, Vec::new());
-        let mut rows = table.range(id.saturating_add(1)..)?;
-        while page.len() < count
-            && let Some((id, parked)) = rows.next().transpose()?
-        {
-            let parked: Parked = decode(parked.value())?;
-            if owner.is_none_or(|owner| owner == parked.owner) {
-                page.push((id.value(), parked));
+        show: fn(StoredRecord) -> T,
+    ) -> Result<Vec<T>> {
+        let read = move |log: &mut ParkedLog| log.after(id, owner.as_deref(), count, show);
+        Ok(self.on_parked(self.lock_parked().await, read).await?.1)
+    }
+
+    pub async fn parked(&self, id: u64) -> Result<Option<StoredRecord>> {
+        let (_, found) = self.on_parked(self.lock_parked().await, move |log| log.find(id)).await?;
+        Ok(found.map(|record| record.content))
+    }
+
+    /// Drops a parked message, or with `retry` moves it to the back of its backlog.
+    pub async fn unpark(&self, id: u64, retry: bool) -> Result<()> {
+        let (log, found) =
+            self.on_parked(self.lock_parked().await, move |log| log.find(id)).await?;
+        let record: Record =
+            found.ok_or_else(|| Failure::not_found(format!("there is no parked message {id}")))?;
+        if let Some(publication) = record.content.publication.clone().filter(|_| retry) {
+            // It only moves, so the outbox's limit has no say.
+            let force = |budget: &Budget, size| Ok(budget.force(size));
+            self.append_with(&publication.owner.as_str().into(), publication, None, force)?.await?;
+        }
+        self.on_parked(log, |log| log.remove(record)).await.map(drop)
+    }
+
+    async fn lock_parked(&self) -> OwnedMutexGuard<ParkedLog> {
+        self.parked.clone().lock_owned().await
+    }
+
+    async fn on_parked<T: Send + 'static>(
+        &self,
+        mut log: OwnedMutexGuard<ParkedLog>,
+        work: impl FnOnce(&mut ParkedLog) -> io::Result<T> + Send + 'static,
+    ) -> Result<(OwnedMutexGuard<ParkedLog>, T)> {
+        let done = spawn_blocking(move || work(&mut log).map(|value| (log, value))).await;
+        done.unwrap_or_else(|panic| Err(panic.into())).map_err(|error| self.folder.explain(&error))
+    }
+
+    pub fn refresh_metrics(&self) {
+        let oldest = self
+            .backlogs
+            .lock()
+            .values()
+            .filter_map(|backlog| backlog.status.borrow().oldest)
+            .min();
+        let age = oldest.and_then(|time| time.elapsed().ok()).unwrap_or(Duration::ZERO);
+        METRICS.outbox_oldest_seconds.set(age.as_secs() as i64);
+        METRICS.outbox_bytes.set(self.space.used() as i64);
+    }
+
+    /// Syncs what is queued, and notes what is finished so that the next start does not repeat it.
+    pub async fn close(&self) {
+        let queues: Vec<_> =
+            self.backlogs.lock().values().map(|backlog| backlog.commands.clone()).collect();
+        queues.iter().for_each(|queue| drop(queue.send(Command::Close)));
+        join_all(queues.iter().map(mpsc::UnboundedSender::closed)).await;
+    }
+}
+
+impl Found {
+    fn in_folder(data_dir: &std::path::Path, space: Arc<Pool>) -> io::Result<Self> {
+        let folder = Arc::new(Folder::open(data_dir)?);
+        migration::from_format_1(data_dir, &folder.path)?;
+
+        let (mut backlogs, mut parked) = (HashMap::new(), Vec::new());
+        for mut segment in Segment::list(&folder.path)? {
+            if segment.log == parked_log::LOG_NAME {
+                parked.push(segment);
+                continue;
             }
+            let (mut records, mut spans, mut key) = (segment.records(0)?, Vec::new(), None);
+            while let Some(Record { span, content }) = records.next()? {
+                let publication = content.publication.unwrap_or_default();
+                key.get_or_insert_with(|| {
+                    BacklogKey::new(publication.owner.as_str().into(), &publication)
+                });
+                spans.push(span);
+            }
+            let Some(key) = key else {
+                segment.remove();
+                continue;
+            };
+            let log = backlogs.entry(key).or_insert_with_key(|key: &BacklogKey| {
+                BacklogLog::new(folder.clone(), key.log_name(), space.budget_of(&key.owner))
+            });
+            log.adopt(segment, &spans);
         }
-        Ok(page)
-    }
-
-    pub fn parked(&self, id: u64) -> Result<Option<(Parked, Publication)>> {
-        let transaction = self.database()?.begin_read()?;
-        let (notes, publications) =
-            (transaction.open_table(PARKED)?, transaction.open_table(PARKED_PUBLICATIONS)?);
-        let found = notes.get(id)?.zip(publications.get(id)?);
-        found
-            .map(|(parked, publication)| {
-                Ok((decode(parked.value())?, decode(publication.value())?))
-            })
-            .transpose()
-    }
-
-    /// Starts changes that `usage` will follow.
-    pub fn begin(&self, usage: Usage) -> Result<Commit> {
-        let transaction = self.database()?.begin_write()?;
-        let next_id = transaction.open_table(META)?.get("next_id")?.map_or(1, |id| id.value());
-        Ok(Commit { transaction, next_id, usage })
-    }
-}
-
-fn open_database(path: &Path) -> Result<Database, DatabaseError> {
-    Database::builder().set_cache_size(CACHE_BYTES).create(path)
-}
-
-pub(super) struct Commit {
-    transaction: WriteTransaction,
-    next_id: u64,
-    pub usage: Usage,
-}
-
-impl Commit {
-    fn take_id(&mut self) -> u64 {
-        self.next_id += 1;
-        self.next_id - 1
-    }
-
-    /// Their bytes are in `usage` already, as that is how they were found to fit.
-    pub fn add_chunk(&mut self, route: &Route, publications: &[Encoded]) -> Result<()> {
-        let (id, mut chunk) =
-            (self.take_id(), Chunk { stored_at: Some(time::now()), ..Chunk::default() });
-        chunk.publications =
-            publications.iter().map(|publication| publication.bytes.clone()).collect();
-        for run in publications.chunk_by(|a, b| a.owner == b.owner) {
-            *chunk.bytes_by_owner.entry(run[0].owner.clone()).or_default() +=
-                run.iter().map(|publication| publication.bytes.len() as u64).sum::<u64>();
-        }
-        self.transaction.open_table(CHUNKS)?.insert(
-            (route.broker.as_str(), vhost_key(route).as_str(), id),
-            &*chunk.encode_to_vec(),
-        )?;
-        *self.usage.waiting.entry(route.clone()).or_default() += chunk.publications.len();
-
-        Ok(())
-    }
-
-    /// Whether it was still there.
-    pub fn remove_chunk(&mut self, route: &Route, id: u64) -> Result<bool> {
-        let mut chunks = self.transaction.open_table(CHUNKS)?;
-        let Some(removed) =
-            chunks.remove((route.broker.as_str(), vhost_key(route).as_str(), id))?
-        else {
-            return Ok(false);
-        };
-        let chunk: Chunk = decode(removed.value())?;
-        *self.usage.waiting.entry(route.clone()).or_default() -= chunk.publications.len();
-        chunk
-            .bytes_by_owner
-            .iter()
-            .for_each(|(owner, bytes)| self.usage.subtract(owner, *bytes as usize));
-        Ok(true)
-    }
-
-    pub fn park(&mut self, parked: &Parked, publication: &[u8]) -> Result<()> {
-        let id = self.take_id();
-        self.transaction.open_table(PARKED)?.insert(id, &*parked.encode_to_vec())?;
-        self.transaction.open_table(PARKED_PUBLICATIONS)?.insert(id, publication)?;
-        self.usage.parked += 1;
-        self.usage.add(&parked.owner, publication.len());
-        Ok(())
-    }
-
-    /// The publication, if it was still there.
-    pub fn unpark(&mut self, id: u64) -> Result<Option<Publication>> {
-        self.transaction.open_table(PARKED)?.remove(id)?;
-        let mut publications = self.transaction.open_table(PARKED_PUBLICATIONS)?;
-        let Some(removed) = publications.remove(id)? else { return Ok(None) };
-        self.usage.parked -= 1;
-        let publication: Publication = decode(removed.value())?;
-        self.usage.subtract(&publication.owner, removed.value().len());
-        Ok(Some(publication))
-    }
-
-    /// Returns once the changes are synced to the disk.
-    pub fn finish(self) -> Result<Usage> {
-        self.transaction.open_table(META)?.insert("next_id", self.next_id)?;
-        self.transaction.commit()?;
-        Ok(self.usage)
+        Ok(Self { parked: ParkedLog::open(folder.clone(), space, parked)?, folder, backlogs })
     }
 }

@@ -17,5 +17,24 @@ pub mod health {
 
 pub use generated::{internal, v1::*};
 
+impl Reason {
+    /// The status code that the contract gives each reason.
+    pub fn code(self) -> tonic::Code {
+        use Reason::*;
+        use tonic::Code;
+        match self {
+            InvalidRequest | TooLarge | Undecodable => Code::InvalidArgument,
+            AccessDenied => Code::PermissionDenied,
+            NotFound => Code::NotFound,
+            Conflict | Unroutable | StaleAck | Unsupported => Code::FailedPrecondition,
+            Rejected | LimitReached => Code::ResourceExhausted,
+            BrokerUnavailable | BrokerBlocked | WrongReplica | ShuttingDown => Code::Unavailable,
+            OutcomeUnknown | Unspecified => Code::Unknown,
+            ConsumerCancelled | PartialFailure => Code::Aborted,
+            NoReply => Code::DeadlineExceeded,
+        }
+    }
+}
+
 /// The contract's descriptors, for reflection.
 pub const DESCRIPTORS: &[u8] = tonic::include_file_descriptor_set!("contract");

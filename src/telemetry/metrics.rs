@@ -49,6 +49,12 @@ pub struct Metrics {
     pub buffered_messages: Gauge,
     pub buffered_dropped: Counter,
     pub delayed_parked: Counter,
+    pub set_aside: Counter,
+    pub set_aside_failures: Counter,
+    pub outbox_damage: Counter,
+    pub stalled_publish_channels: Gauge,
+    pub broker_connections: Gauge,
+    pub log_lines_dropped: Counter,
     pub denials: Counter,
     pub reload_failures: Counter,
     pub client_connections: Gauge,
@@ -179,6 +185,24 @@ impl Metrics {
                 "delayed_parked",
                 "Delayed or retried messages moved to rabbitgate.parked",
             ),
+            set_aside: add(r, "jobs_set_aside", "Jobs moved to a dead-letter queue"),
+            set_aside_failures: add(
+                r,
+                "set_aside_failures",
+                "Times that a job could not be moved to its dead-letter queue",
+            ),
+            outbox_damage: add(r, "outbox_damage", "Damaged stretches found in the outbox's files"),
+            stalled_publish_channels: add(
+                r,
+                "stalled_publish_channels",
+                "Publish channels whose oldest confirm is overdue",
+            ),
+            broker_connections: add(r, "broker_connections", "Open AMQP connections"),
+            log_lines_dropped: add(
+                r,
+                "log_lines_dropped",
+                "Log lines that standard error was too slow to take",
+            ),
             denials: add(r, "denials", "Requests that the rules refused"),
             reload_failures: add(r, "reload_failures", "Changed files that could not be used"),
             client_connections: add(r, "client_connections", "Open client connections"),
@@ -233,6 +257,20 @@ impl Counted {
     pub fn new(gauge: &'static Gauge, amount: usize) -> Self {
         gauge.inc_by(amount as i64);
         Self { gauge, amount: amount as i64 }
+    }
+}
+
+impl Counted {
+    pub fn add(&mut self, amount: usize) {
+        self.gauge.inc_by(amount as i64);
+        self.amount += amount as i64;
+    }
+
+    /// Moves up to `amount` of it to a value of its own.
+    pub fn split(&mut self, amount: usize) -> Self {
+        let amount = self.amount.min(amount.try_into().unwrap_or(i64::MAX));
+        self.amount -= amount;
+        Self { gauge: self.gauge, amount }
     }
 }
 

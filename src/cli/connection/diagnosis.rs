@@ -17,7 +17,8 @@ const GATEWAY: TlsPeer = TlsPeer {
     name: "the server",
     ca_setting: "--ca or RABBITGATE_CA",
     name_setting: "--server-name",
-    certificate_setting: "--cert, from the gateway's client_ca",
+    own_certificate: "the client certificate",
+    its_cas: "the gateway's client_ca",
     plaintext_cure: "use the gateway's server.listen, not its admin port or the broker",
 };
 

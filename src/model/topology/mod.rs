@@ -21,6 +21,8 @@ pub const DEAD_LETTER_KEY: &str = "x-dead-letter-routing-key";
 pub const DELIVERY_LIMIT: &str = "x-delivery-limit";
 pub const SINGLE_ACTIVE_CONSUMER: &str = "x-single-active-consumer";
 pub const ALTERNATE_EXCHANGE: &str = "alternate-exchange";
+pub const STREAM_OFFSET: &str = "x-stream-offset";
+pub const CONSUMER_TIMEOUT: &str = "x-consumer-timeout";
 pub const MATCH: &str = "x-match";
 
 pub const QUEUE_TYPES: [(QueueType, &str); 3] =
@@ -41,8 +43,8 @@ pub struct Queue {
     pub durable: bool,
     pub auto_delete: bool,
     pub arguments: Fields,
-    /// A new quorum queue gets [`NO_DELIVERY_LIMIT`]; an existing one matches with or without it.
-    pub lift_delivery_limit: bool,
+    /// An existing queue also matches if it has [`NO_DELIVERY_LIMIT`], which the first release added.
+    pub may_have_no_delivery_limit: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -70,7 +72,7 @@ impl Queue {
             durable: true,
             auto_delete: false,
             arguments,
-            lift_delivery_limit: false,
+            may_have_no_delivery_limit: false,
         }
     }
 
@@ -109,13 +111,13 @@ impl Queue {
             matches!(kind, QueueType::Quorum | QueueType::Unspecified) && !classic_only;
         let has_own_policy =
             arguments.contains_key(DELIVERY_LIMIT) || arguments.contains_key(DEAD_LETTER_EXCHANGE);
-        let lift_delivery_limit = may_be_quorum && !exact && !has_own_policy;
+        let may_have_no_delivery_limit = may_be_quorum && !exact && !has_own_policy;
         Ok(Self {
             name: spec.name,
             durable: !spec.transient,
             auto_delete: spec.auto_delete,
             arguments,
-            lift_delivery_limit,
+            may_have_no_delivery_limit,
         })
     }
 }
@@ -261,6 +263,13 @@ impl Binding {
     pub fn to_queue(exchange: &str, queue: &str, routing_key: &str, arguments: Fields) -> Self {
         let destination = Destination::Queue(queue.into());
         Self { exchange: exchange.into(), destination, routing_key: routing_key.into(), arguments }
+    }
+}
+
+impl std::fmt::Display for Binding {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let (Destination::Queue(to) | Destination::DestinationExchange(to)) = &self.destination;
+        write!(f, "{} -> {to} ({})", self.exchange, self.routing_key)
     }
 }
 

@@ -121,7 +121,10 @@ async fn empty_outbox(gateway: &Gateway) -> usize {
         }
         assert!(retried < messages(), "messages keep being parked, such as {:?}", parked[0]);
         for message in parked {
-            outbox.retry_parked(RetryParkedRequest { id: message.id }).await.unwrap();
+            outbox
+                .retry_parked(RetryParkedRequest { id: message.id, delayed: None })
+                .await
+                .unwrap();
             retried += 1;
         }
     }

@@ -41,7 +41,7 @@ async fn an_outbox_of_format_1_is_relayed_and_keeps_its_parked_message() {
         (1, Reason::Unroutable)
     );
     amqp.declare("absent", QueueType::Classic).await;
-    outbox.retry_parked(RetryParkedRequest { id: parked[0].id }).await.unwrap();
+    outbox.retry_parked(RetryParkedRequest { id: parked[0].id, delayed: None }).await.unwrap();
     assert_eq!(amqp.get("absent").await.data, b"parked");
 }
 

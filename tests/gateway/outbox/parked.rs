@@ -6,7 +6,7 @@ use super::{OUTBOX, declare_full, publish_all, stored};
 use crate::support::*;
 
 async fn page(client: &Client, page_size: u32, page_token: &str) -> ListParkedResponse {
-    let request = ListParkedRequest { page_size, page_token: page_token.into() };
+    let request = ListParkedRequest { page_size, page_token: page_token.into(), delayed: None };
     client.outbox().list_parked(request).await.unwrap().into_inner()
 }
 
@@ -24,9 +24,21 @@ async fn park(client: &Client, queue: &str) -> u64 {
 
 async fn assert_unknown(client: &Client, id: u64) {
     let mut outbox = client.outbox();
-    assert_fails(outbox.get_parked(GetParkedRequest { id }).await, Reason::NotFound, "");
-    assert_fails(outbox.retry_parked(RetryParkedRequest { id }).await, Reason::NotFound, "");
-    assert_fails(outbox.drop_parked(DropParkedRequest { id }).await, Reason::NotFound, "");
+    assert_fails(
+        outbox.get_parked(GetParkedRequest { id, delayed: None }).await,
+        Reason::NotFound,
+        "",
+    );
+    assert_fails(
+        outbox.retry_parked(RetryParkedRequest { id, delayed: None }).await,
+        Reason::NotFound,
+        "",
+    );
+    assert_fails(
+        outbox.drop_parked(DropParkedRequest { id, delayed: None }).await,
+        Reason::NotFound,
+        "",
+    );
 }
 
 #[tokio::test]
@@ -89,7 +101,11 @@ async fn a_parked_message_can_be_read_whole_after_a_crash() {
     assert_eq!((listed.owner.as_str(), listed.body_bytes), ("spiffe://test/client", 4));
     assert_eq!(listed.message_id, accepted.message_id);
     assert!(listed.parked_at.is_some());
-    let got = client.outbox().get_parked(GetParkedRequest { id: listed.id }).await.unwrap();
+    let got = client
+        .outbox()
+        .get_parked(GetParkedRequest { id: listed.id, delayed: None })
+        .await
+        .unwrap();
     let GetParkedResponse { parked, message } = got.into_inner();
     let (message, sent) = (message.unwrap(), request.message.unwrap());
     assert_eq!(parked, Some(listed));
@@ -101,12 +117,12 @@ async fn a_retried_message_is_parked_under_a_new_id_until_it_can_be_routed() {
     let t = Fixture::with(OUTBOX).await;
     let first = park(&t.client, "jobs").await;
 
-    t.client.outbox().retry_parked(RetryParkedRequest { id: first }).await.unwrap();
+    t.client.outbox().retry_parked(RetryParkedRequest { id: first, delayed: None }).await.unwrap();
     let second = wait_for_parked(&t.client, 1).await[0].id;
     assert_unknown(&t.client, first).await;
 
     t.amqp.declare("jobs", QueueType::Classic).await;
-    t.client.outbox().retry_parked(RetryParkedRequest { id: second }).await.unwrap();
+    t.client.outbox().retry_parked(RetryParkedRequest { id: second, delayed: None }).await.unwrap();
     assert_eq!(t.amqp.get("jobs").await.data, b"one");
     assert_unknown(&t.client, second).await;
 }
@@ -117,7 +133,7 @@ async fn a_dropped_message_is_gone_and_frees_its_space() {
     let id = park(&t.client, "nowhere").await;
     assert!(t.gateway.metric("outbox_bytes").await > 0.0);
 
-    t.client.outbox().drop_parked(DropParkedRequest { id }).await.unwrap();
+    t.client.outbox().drop_parked(DropParkedRequest { id, delayed: None }).await.unwrap();
 
     assert_unknown(&t.client, id).await;
     t.gateway.wait_for_metric("outbox_bytes", 0.0).await;
@@ -137,7 +153,7 @@ async fn only_its_owner_and_the_outbox_grant_reach_a_parked_message() {
     assert_unknown(&other, id).await;
 
     wait_for_parked(&operator, 2).await;
-    operator.outbox().get_parked(GetParkedRequest { id }).await.unwrap();
-    operator.outbox().drop_parked(DropParkedRequest { id }).await.unwrap();
+    operator.outbox().get_parked(GetParkedRequest { id, delayed: None }).await.unwrap();
+    operator.outbox().drop_parked(DropParkedRequest { id, delayed: None }).await.unwrap();
     assert_unknown(&t.client, id).await;
 }
