@@ -67,6 +67,7 @@ spec:
               cpu: 250m
               memory: 128Mi
             limits:
+              # The gateway's limits.memory defaults to 90% of this.
               memory: 2Gi
           securityContext:
             allowPrivilegeEscalation: false

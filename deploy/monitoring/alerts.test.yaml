@@ -138,8 +138,10 @@ tests:
             exp_annotations:
               summary: A changed file is unusable. The old one is in use, until a restart.
 
+  # A certificate that lives a year fires a week before its end.
   - interval: 1m
     input_series:
+      - { series: 'rabbitgate_certificate_start_timestamp_seconds{certificate="server"}', values: -30930600x20 }
       - { series: 'rabbitgate_certificate_expiry_timestamp_seconds{certificate="server"}', values: 605400x20 }
     alert_rule_test:
       - { alertname: RabbitgateCertificateExpiring, eval_time: 9m, exp_alerts: [] }
@@ -148,4 +150,90 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, certificate: server }
             exp_annotations:
-              summary: A certificate expires within a week.
+              summary: A certificate has under a week, and under a fifth of its lifetime, left.
+
+  # One that lives a day fires only in its last 4.8 hours.
+  - interval: 1m
+    input_series:
+      - { series: 'rabbitgate_certificate_start_timestamp_seconds{certificate="server"}', values: 0x1200 }
+      - { series: 'rabbitgate_certificate_expiry_timestamp_seconds{certificate="server"}', values: 86400x1200 }
+    alert_rule_test:
+      - { alertname: RabbitgateCertificateExpiring, eval_time: 19h, exp_alerts: [] }
+      - alertname: RabbitgateCertificateExpiring
+        eval_time: 19h30m
+        exp_alerts:
+          - exp_labels: { severity: warning, certificate: server }
+            exp_annotations:
+              summary: A certificate has under a week, and under a fifth of its lifetime, left.
+
+  - interval: 1m
+    input_series:
+      - { series: 'rabbitgate_stalled_publish_channels', values: 0x4 1 0x4 1x10 }
+    alert_rule_test:
+      - { alertname: RabbitgatePublishingStalled, eval_time: 6m, exp_alerts: [] }
+      - alertname: RabbitgatePublishingStalled
+        eval_time: 14m
+        exp_alerts:
+          - exp_labels: { severity: warning }
+            exp_annotations:
+              summary: A queue has stopped confirming. The log names the identity and the exchange.
+
+  - interval: 1m
+    input_series:
+      - { series: 'rabbitgate_outbox_damage_total', values: 0x10 1x10 }
+    alert_rule_test:
+      - { alertname: RabbitgateOutboxDamaged, eval_time: 10m, exp_alerts: [] }
+      - alertname: RabbitgateOutboxDamaged
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { severity: critical }
+            exp_annotations:
+              summary: The outbox is damaged, and STORED messages may be lost. The log names the file.
+
+  # Damage that was found before the first scrape.
+  - interval: 1m
+    input_series:
+      - { series: 'rabbitgate_outbox_damage_total', values: 1x10 }
+    alert_rule_test:
+      - alertname: RabbitgateOutboxDamaged
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { severity: critical }
+            exp_annotations:
+              summary: The outbox is damaged, and STORED messages may be lost. The log names the file.
+
+  - interval: 1m
+    input_series:
+      - { series: 'rabbitgate_set_aside_failures_total', values: 4x10 5x10 }
+    alert_rule_test:
+      - { alertname: RabbitgateSetAsideFailing, eval_time: 10m, exp_alerts: [] }
+      - alertname: RabbitgateSetAsideFailing
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { severity: warning }
+            exp_annotations:
+              summary: A job cannot reach its dead-letter queue, and stays queued. The log says why.
+
+  - interval: 1m
+    input_series:
+      - { series: 'rabbitgate_log_lines_dropped_total', values: 4x10 90x10 }
+    alert_rule_test:
+      - { alertname: RabbitgateLogLinesDropped, eval_time: 10m, exp_alerts: [] }
+      - alertname: RabbitgateLogLinesDropped
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { severity: warning }
+            exp_annotations:
+              summary: Standard error is read too slowly, so log lines were lost.
+
+  - interval: 1m
+    input_series:
+      - { series: 'rabbitgate_crl_next_update_timestamp_seconds', values: 600x20 }
+    alert_rule_test:
+      - { alertname: RabbitgateRevocationListOverdue, eval_time: 9m, exp_alerts: [] }
+      - alertname: RabbitgateRevocationListOverdue
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { severity: warning }
+            exp_annotations:
+              summary: A revocation list is past its next update, so later revocations are unknown.

@@ -77,8 +77,45 @@ groups:
         annotations:
           summary: A changed file is unusable. The old one is in use, until a restart.
 
+      # The second test keeps short-lived certificates quiet for as long as they are renewed.
       - alert: RabbitgateCertificateExpiring
-        expr: rabbitgate_certificate_expiry_timestamp_seconds - time() < 7 * 86400
+        expr: |
+          rabbitgate_certificate_expiry_timestamp_seconds - time() < 7 * 86400
+          and
+          rabbitgate_certificate_expiry_timestamp_seconds - time()
+            < (rabbitgate_certificate_expiry_timestamp_seconds - rabbitgate_certificate_start_timestamp_seconds) / 5
         labels: { severity: warning }
         annotations:
-          summary: A certificate expires within a week.
+          summary: A certificate has under a week, and under a fifth of its lifetime, left.
+
+      - alert: RabbitgatePublishingStalled
+        expr: rabbitgate_stalled_publish_channels > 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: A queue has stopped confirming. The log names the identity and the exchange.
+
+      # Damage is mostly found at start, before the first scrape, where increase() would miss it.
+      - alert: RabbitgateOutboxDamaged
+        expr: rabbitgate_outbox_damage_total > 0
+        labels: { severity: critical }
+        annotations:
+          summary: The outbox is damaged, and STORED messages may be lost. The log names the file.
+
+      - alert: RabbitgateSetAsideFailing
+        expr: increase(rabbitgate_set_aside_failures_total[15m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: A job cannot reach its dead-letter queue, and stays queued. The log says why.
+
+      - alert: RabbitgateLogLinesDropped
+        expr: increase(rabbitgate_log_lines_dropped_total[15m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: Standard error is read too slowly, so log lines were lost.
+
+      - alert: RabbitgateRevocationListOverdue
+        expr: time() - rabbitgate_crl_next_update_timestamp_seconds > 0
+        labels: { severity: warning }
+        annotations:
+          summary: A revocation list is past its next update, so later revocations are unknown.
