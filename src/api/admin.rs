@@ -24,11 +24,12 @@ const CONNECTIONS: usize = 256;
 const CROWDED_LIFETIME: Duration = Duration::from_secs(5);
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-/// `refresh_metrics` brings up to date the gauges that are read, not counted.
+/// `refresh_metrics` brings up to date the gauges that are read, not counted. It returns false
+/// while the gateway is starting: an outbox that is still being opened must not look empty.
 pub async fn serve_admin(
     listener: TcpListener,
     health: Health,
-    refresh_metrics: impl Fn() + Clone + Send + Sync + 'static,
+    refresh_metrics: impl Fn() -> bool + Clone + Send + Sync + 'static,
 ) {
     let service = health.service();
     let ready = async move || {
@@ -39,8 +40,8 @@ pub async fn serve_admin(
         }
     };
     let metrics = async move || {
-        refresh_metrics();
-        ([(CONTENT_TYPE, OPEN_METRICS)], METRICS.render())
+        let page = || ([(CONTENT_TYPE, OPEN_METRICS)], METRICS.render());
+        refresh_metrics().then(page).ok_or((StatusCode::SERVICE_UNAVAILABLE, "starting\n"))
     };
     let only_grpc = async |request: Request, next: Next| match refusal_of_other_protocols(&request)
     {

@@ -72,6 +72,8 @@ async fn run(
     };
     let (mut terminate, mut interrupt, hangup) =
         (on(SignalKind::terminate())?, on(SignalKind::interrupt())?, on(SignalKind::hangup())?);
+    // A write past `ulimit -f` then fails like one to a full disk, and does not end the process.
+    let _file_too_large = on(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
     let mut told_to_stop = std::pin::pin!(async {
         tokio::select! {
             _ = terminate.recv() => {}
@@ -134,15 +136,18 @@ async fn run(
     Ok(())
 }
 
-fn metrics_refresher(started: Arc<OnceLock<Parts>>, logs: &Logs) -> impl Fn() + Clone + use<> {
+fn metrics_refresher(
+    started: Arc<OnceLock<Parts>>,
+    logs: &Logs,
+) -> impl Fn() -> bool + Clone + use<> {
     let dropped_lines = Arc::new(logs.dropped_lines());
     move || {
         let counter = &METRICS.log_lines_dropped;
         counter.inc_by((dropped_lines() as u64).saturating_sub(counter.get()));
-        if let Some(parts) = started.get() {
-            parts.brokers.refresh_metrics();
-            parts.outbox.iter().for_each(|outbox| outbox.refresh_metrics());
-        }
+        let Some(parts) = started.get() else { return false };
+        parts.brokers.refresh_metrics();
+        parts.outbox.iter().for_each(|outbox| outbox.refresh_metrics());
+        true
     }
 }
 

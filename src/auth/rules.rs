@@ -166,7 +166,6 @@ impl Rules {
             owner: identity.owner().clone(),
             rules: self.0.iter().filter(applies).cloned().collect(),
             last_used: AtomicUsize::new(0),
-            denials_logged: LogLimit::default(),
         }
     }
 }
@@ -177,7 +176,6 @@ pub struct Grants {
     rules: Vec<Arc<Rule>>,
     /// Tried first, since a caller mostly does again what it did last.
     last_used: AtomicUsize,
-    denials_logged: LogLimit,
 }
 
 impl Grants {
@@ -192,7 +190,7 @@ impl Grants {
             return Ok(());
         }
         METRICS.denials.inc();
-        if let Some(LogLine { skipped }) = self.denials_logged.next_line() {
+        if let Some(LogLine { skipped }) = LogLimit::of(("denied", &self.owner)).next_line() {
             tracing::warn!(identity = &*self.owner, action = %what, skipped, "denied");
         }
         Err(Failure::denied(format!("no rule lets {} {what}", Quoted(&self.owner))))

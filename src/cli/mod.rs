@@ -72,7 +72,7 @@ Examples:
     Unbind(binding::Binding),
     /// Inspect bindings
     Bindings(binding::Bindings),
-    /// Manage the stored messages that the broker would not take
+    /// Manage the stored or delayed messages that the broker would not take
     Outbox(outbox::Outbox),
     /// Ask a gateway's admin port whether it is serving
     Health(health::Health),

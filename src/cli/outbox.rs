@@ -133,7 +133,8 @@ impl Outbox {
 fn row(parked: pb::ParkedMessage) -> [Value; 9] {
     let failure = parked.failure.unwrap_or_default();
     [
-        json!(parked.id),
+        // JavaScript would round a larger number, such as a delayed message's id.
+        if parked.id < 1 << 53 { json!(parked.id) } else { json!(parked.id.to_string()) },
         json!(parked.parked_at.map(|time| prost_types::Timestamp { nanos: 0, ..time }.to_string())),
         json!(parked.owner),
         json!(parked.exchange),

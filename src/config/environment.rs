@@ -49,7 +49,12 @@ impl Environment {
             } else if let Some((table, key)) =
                 name.split_once('_').filter(|(table, _)| TABLES.contains(table))
             {
-                let meant = format!("{PREFIX}{table}__{key}").to_uppercase();
+                let key = match table {
+                    "brokers" | "publishers" => key.replacen('_', "__", 1),
+                    _ => key.into(),
+                };
+                let meant =
+                    format!("{PREFIX}{table}__{key}").replace("__tls_", "__tls__").to_uppercase();
                 let cause =
                     format!("is not a setting; write two underscores for each dot: {meant}");
                 return Err(ConfigError::at(variable, cause));

@@ -69,7 +69,10 @@ impl Losses {
     pub fn note(&self, key: JobKey, earlier: Record, outcome: Outcome) {
         let Record { returns, failed_attempts, .. } = earlier;
         let record = match outcome {
-            Outcome::Done => return drop(self.records.lock().remove(&key)),
+            Outcome::Done => {
+                self.records.lock().remove(&key);
+                return;
+            }
             Outcome::Requeued => Record { was_requeued: true, ..earlier },
             Outcome::LostAmongOthers => {
                 Record { returns: returns + 1, failed_attempts, was_requeued: false }

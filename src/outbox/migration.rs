@@ -81,8 +81,9 @@ fn convert(path: &Path, mut writer: Writer<'_>) -> io::Result<()> {
     }
     if !is_sound || !matches!(copied, Ok(Ok(()))) {
         METRICS.outbox_damage.inc();
+        let kept_as = keep_damaged(path);
         tracing::error!(
-            kept_as = keep_damaged(path),
+            kept_as,
             "the outbox of format 1 is damaged. It does not say where, so every message that could \
              be read is parked"
         );

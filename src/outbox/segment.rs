@@ -193,11 +193,12 @@ impl Segment {
         }
         (self.checked_to, self.is_damaged) = (span.end, true);
         METRICS.outbox_damage.inc();
+        let kept_as = keep_damaged(&self.path);
         tracing::error!(
             file = %self.path.display(),
             offset = span.start,
             bytes = span.end - span.start,
-            kept_as = keep_damaged(&self.path),
+            kept_as,
             "the outbox is damaged; the messages in these bytes cannot be sent, and the rest will be"
         );
     }

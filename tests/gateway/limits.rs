@@ -81,7 +81,11 @@ async fn bytes_in_flight_are_limited_for_each_identity_and_in_all() {
     t.amqp.declare("jobs", QueueType::Classic).await;
     let [first, second, third] = ["first", "second", "third"].map(|name| t.gateway.client_as(name));
     let large = || sized(600 << 10);
-    first.publish(large()).await.unwrap();
+    // Each opens its broker connection while the broker can still answer.
+    for client in [&first, &second, &third] {
+        client.publish(large()).await.unwrap();
+    }
+    t.amqp.drain("jobs").await;
 
     relay.stall(Direction::ToClient);
     let assert_refused = async |client: &Client, queued: usize| {
@@ -90,9 +94,9 @@ async fn bytes_in_flight_are_limited_for_each_identity_and_in_all() {
         assert_fails(refused, Reason::LimitReached, "in_flight_bytes");
     };
     let (unconfirmed, ()) = tokio::join!(first.publish(large()), async {
-        assert_refused(&first, 2).await;
+        assert_refused(&first, 1).await;
         let (unconfirmed, ()) = tokio::join!(second.publish(large()), async {
-            assert_refused(&third, 3).await;
+            assert_refused(&third, 2).await;
             relay.restore();
         });
         unconfirmed.unwrap();
@@ -100,7 +104,7 @@ async fn bytes_in_flight_are_limited_for_each_identity_and_in_all() {
     unconfirmed.unwrap();
 
     third.publish(large()).await.unwrap();
-    assert_eq!(t.amqp.ready("jobs").await, 4);
+    assert_eq!(t.amqp.ready("jobs").await, 3);
 }
 
 #[tokio::test]

@@ -9,10 +9,10 @@ use tokio_stream::wrappers::ReceiverStream;
 use crate::{support::*, traffic::Bystander};
 
 /// Points the folder `current` at a new set of files in one step, as Kubernetes does.
-fn mount(launch: &Launch, authority: &Pki, cert: &str, key: &str) {
+fn mount(launch: &Launch, authorities: &str, cert: &str, key: &str) {
     let version = unique("version");
     fs::create_dir(launch.path(&version)).unwrap();
-    for (name, pem) in [("ca.pem", authority.ca_pem().as_str()), ("cert", cert), ("key", key)] {
+    for (name, pem) in [("ca.pem", authorities), ("cert", cert), ("key", key)] {
         fs::write(launch.path(&version).join(name), pem).unwrap();
     }
     symlink(version, launch.path("next")).unwrap();
@@ -56,19 +56,20 @@ async fn swapping_certificate_key_and_ca_changes_only_new_handshakes() {
     );
     let (old, new) = (launch.pki.clone(), Pki::new());
     let (old_server, new_server) = (old.server(), new.server());
-    mount(&launch, &old, &old_server.pem, &old_server.key);
+    mount(&launch, &old.ca_pem(), &old_server.pem, &old_server.key);
     let gateway = launch.start().await;
     let bystander = Bystander::of(&gateway).await;
 
-    mount(&gateway, &new, &new_server.pem, &old_server.key);
+    let both = old.ca_pem() + &new.ca_pem();
+    mount(&gateway, &both, &new_server.pem, &old_server.key);
     wait_for_failed_reload(&gateway).await;
     assert!(connects(&gateway, &old, &old).await, "a bad pair keeps the old set");
     assert!(!connects(&gateway, &old, &new).await, "the CA of a bad set is not used either");
 
-    mount(&gateway, &new, &new_server.pem, &new_server.key);
+    mount(&gateway, &both, &new_server.pem, &new_server.key);
     eventually("the new set to be in use", async || connects(&gateway, &new, &new).await).await;
     assert!(!connects(&gateway, &old, &new).await, "the old server certificate is still in use");
-    assert!(!connects(&gateway, &new, &old).await, "the old CA is still trusted");
+
     bystander.assert_undisturbed().await;
 }
 

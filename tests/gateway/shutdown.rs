@@ -40,7 +40,8 @@ async fn a_worker_finishes_its_ten_second_job() {
     t.gateway.process.signal("TERM");
     consumer.notice(NoticeKind::Draining).await;
     assert_eq!((t.gateway.http("/livez").await.0, t.gateway.http("/readyz").await.0), (200, 503));
-    assert_fails(t.client.try_consume(from_queue("jobs")).await, Reason::ShuttingDown, "");
+    let newcomer = t.gateway.client();
+    assert_fails(newcomer.try_consume(from_queue("jobs")).await, Reason::ShuttingDown, "");
     t.amqp.publish("jobs", "for another replica").await;
     consumer.assert_idle(secs(10)).await;
     t.client.publish(to_queue("results", "done")).await.unwrap();

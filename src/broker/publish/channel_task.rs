@@ -29,7 +29,7 @@ use crate::{
     model::{Failure, Fault, Result},
     pb::Reason,
     quota::{Budget, Permit},
-    telemetry::{Counted, METRICS},
+    telemetry::{Counted, LogLimit, LogLine, METRICS},
 };
 
 const TICK: Duration = Duration::from_millis(50);
@@ -251,11 +251,17 @@ impl ChannelTask {
             self.stall = None;
         } else if self.stall.is_none() {
             self.stall = Some(Counted::new(&METRICS.stalled_publish_channels, 1));
+            let Some(LogLine { skipped }) =
+                LogLimit::of(("stalled", self.set.owner.to_string())).next_line()
+            else {
+                return;
+            };
             tracing::warn!(
                 identity = %self.set.owner,
                 broker = self.set.connector.key.broker,
                 exchange = self.exchange,
                 unconfirmed = self.pipeline.unconfirmed(),
+                skipped,
                 "publishing has stalled: a queue has not confirmed for {STALL:?}"
             );
         }

@@ -6,7 +6,7 @@ mod input;
 mod tally;
 mod template;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::{ArgGroup, Args};
 use serde::de::IgnoredAny;
@@ -96,9 +96,11 @@ impl Publish {
     async fn publish_lines(self) -> Result<()> {
         let names = if self.records { Some(FieldNames::new(&self.renames)?) } else { None };
         let input = Input::open(self.file.as_deref())?;
-        let real = |path: &Option<PathBuf>| path.as_ref()?.canonicalize().ok();
-        if real(&self.failed).is_some_and(|failed| Some(failed) == real(&self.file)) {
-            return Err(Exit::Usage.because("--failed and --file are the same file"));
+        let real = |path: &Path| path.canonicalize().ok();
+        let read = real(self.file.as_deref().unwrap_or("/dev/stdin".as_ref()))
+            .filter(|path| path.is_file());
+        if read.is_some() && self.failed.as_deref().and_then(real) == read {
+            return Err(Exit::Usage.because("--failed and the input are the same file"));
         }
         let (template, failed) = (self.template, FailedLines::new(self.failed.as_deref())?);
         bulk::publish(&self.gateway, input, failed, self.batch.into(), move |line| {

@@ -81,6 +81,7 @@ impl Template {
             );
         }
         self.check_has_target()
+            .map_err(|_| Exit::Usage.because("--queue or --exchange is required"))
     }
 
     /// The record supplies whatever the options leave unset.

@@ -196,7 +196,8 @@ impl Channel<'_> {
             Event::Ended(outcome) => return Ok(Some(outcome)),
             Event::Drain => {
                 self.is_draining = true;
-                self.state.counts_losses = !self.plan.stream.is_drained_on_purpose();
+                let is_removed = !self.plan.stream.draining.is_cancelled();
+                self.state.counts_losses = !is_removed && !self.plan.stream.is_drained_on_purpose();
                 self.stop_flow();
             }
             Event::RoundTrip(outcome) => {

@@ -80,6 +80,7 @@ async fn a_key_that_topic_permissions_refuse_is_parked_and_the_rest_arrive() {
     crate::outbox::publish_all(&t.client, requests.map(crate::outbox::stored)).await;
 
     t.gateway.wait_for_metric("outbox_parked_messages", 1.0).await;
+    t.gateway.wait_for_metric("outbox_messages", 0.0).await;
     let mut arrived = t.amqp.drain_bodies("events").await;
     assert!(arrived.len() < 200, "only what was in flight at the first refusal may repeat");
     arrived.sort();

@@ -5,6 +5,7 @@ use std::{fmt::Debug, time::Duration};
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::SliceRandom};
 use tokio::time::{Instant, sleep, sleep_until};
 
+use super::QUEUES;
 use crate::support::*;
 
 /// A gateway, and its link to each node.
@@ -17,6 +18,7 @@ pub struct Replica {
 enum BrokerFault {
     KillNode,
     Alarm,
+    StickQueue,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -26,6 +28,7 @@ enum ReplicaFault {
     DiscardOnLinks,
     TerminateGateway,
     KillGateway,
+    FillDisk,
 }
 
 struct Step<F> {
@@ -48,21 +51,22 @@ impl Plan {
         use BrokerFault::*;
         use ReplicaFault::*;
         let rng = &mut StdRng::seed_from_u64(seed);
-        let on_replicas = [KillGateway, TerminateGateway, CutLinks, StallLinks, DiscardOnLinks];
-        // Each of the seven kinds gets an equal share.
-        let on_brokers = (faults * 2).div_ceil(7);
+        let on_replicas =
+            [KillGateway, TerminateGateway, CutLinks, StallLinks, DiscardOnLinks, FillDisk];
+        // Each of the nine kinds gets an equal share.
+        let on_brokers = faults.div_ceil(3);
         Self {
-            brokers: series(rng, &[KillNode, Alarm], on_brokers, 3, span),
+            brokers: series(rng, &[KillNode, Alarm, StickQueue], on_brokers, 3, span),
             replicas: series(rng, &on_replicas, faults - on_brokers, 2, span),
         }
     }
 
-    pub async fn carry_out(&self, nodes: &mut [Node], replicas: &mut [Replica]) {
+    pub async fn carry_out(&self, vhost: &Vhost, nodes: &mut [Node], replicas: &mut [Replica]) {
         let start = Instant::now();
         let on_brokers = async {
             for step in &self.brokers {
                 step.announce_when_due(start).await;
-                strike_node(&mut nodes[step.target], step).await;
+                strike_node(&mut nodes[step.target], vhost, step).await;
             }
         };
         let on_replicas = async {
@@ -100,7 +104,7 @@ impl<F: Debug> Step<F> {
     }
 }
 
-async fn strike_node(node: &mut Node, step: &Step<BrokerFault>) {
+async fn strike_node(node: &mut Node, vhost: &Vhost, step: &Step<BrokerFault>) {
     match step.fault {
         BrokerFault::KillNode => {
             node.kill();
@@ -111,7 +115,26 @@ async fn strike_node(node: &mut Node, step: &Step<BrokerFault>) {
             sleep(step.lasts).await;
             node.alarm(false).await;
         }
+        BrokerFault::StickQueue => {
+            stick_queue(node, vhost, QUEUES[step.target % QUEUES.len()], step.lasts).await;
+        }
     }
+}
+
+/// Leaves a quorum queue taking messages and confirming none. Every member is suspended, so that no
+/// new leader takes over. One on a node that has just booted may not be running yet.
+async fn stick_queue(node: &Node, vhost: &Vhost, queue: &str, lasts: Duration) {
+    let (vhost, pause) = (&vhost.name, lasts.as_millis());
+    let code = format!(
+        r#"{{ok, Q}} = rabbit_amqqueue:lookup(rabbit_misc:r(<<"{vhost}">>, queue, <<"{queue}">>)),
+        {{Name, _}} = amqqueue:get_pid(Q),
+        Members = [{{Name, Node}} || Node <- [node() | nodes()]],
+        Suspended = [catch sys:suspend(Member) || Member <- Members],
+        timer:sleep({pause}),
+        [catch sys:resume(Member) || Member <- Members],
+        true = lists:member(ok, Suspended)."#
+    );
+    node.ctl(&["eval", &code]).await;
 }
 
 async fn strike_replica(Replica { gateway, links }: &mut Replica, step: &Step<ReplicaFault>) {
@@ -136,6 +159,11 @@ async fn strike_replica(Replica { gateway, links }: &mut Replica, step: &Step<Re
             gateway.restart().await;
         }
         ReplicaFault::KillGateway => gateway.restart().await,
+        ReplicaFault::FillDisk => {
+            gateway.process.limit_file_size(0);
+            sleep(step.lasts).await;
+            gateway.process.limit_file_size(u64::MAX);
+        }
     }
     links.iter().for_each(Relay::restore);
 }

@@ -9,6 +9,8 @@ mod run;
 
 use std::env;
 
+const QUEUES: [&str; 2] = ["orders", "invoices"];
+
 fn setting(name: &str, default: usize) -> usize {
     let Ok(text) = env::var(name) else { return default };
     text.parse().unwrap_or_else(|_| panic!("{name} is {text:?}, which is not a whole number"))

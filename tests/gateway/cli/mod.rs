@@ -3,11 +3,16 @@
 mod certs;
 mod connection;
 mod consume;
+mod documents;
+mod failed_lines;
+mod moving;
 mod outbox;
 mod publish;
 mod server;
 mod shell;
+mod system_package;
 mod topology;
+mod wording;
 
 use rabbitgate::pb::QueueType;
 

@@ -97,7 +97,12 @@ async fn a_quorum_queue_declared_with_defaults_outlasts_25_dropped_consumers() {
     t.amqp.fill("jobs", 3).await;
 
     for _ in 0..25 {
-        t.client.consume(from_queue("jobs")).await.take(3).await;
+        let retry = Some(RetryPolicy { max_attempts: 100, ..Default::default() });
+        t.client
+            .consume(from_queue_with("jobs", ConsumeOptions { retry, ..Default::default() }))
+            .await
+            .next()
+            .await;
         t.amqp.wait_for_consumers("jobs", 0).await;
     }
 

@@ -180,7 +180,7 @@ async fn the_command_line_lists_reads_retries_and_drops_them() {
     let [kept, dropped] = ["kept", "dropped"].map(|key| {
         let row = rows.iter().find(|row| row["routing_key"] == key).unwrap();
         assert_eq!(row["reason"], "UNROUTABLE");
-        row["id"].as_u64().unwrap()
+        row["id"].as_str().unwrap().parse::<u64>().unwrap()
     });
     let record = outbox_ok(&t.gateway, &format!("get {kept}")).await;
     assert_eq!(serde_json::from_str::<Value>(&record).unwrap()["body"], "for kept");

@@ -74,9 +74,9 @@ async fn a_log_that_nothing_reads_stops_neither_calls_nor_liveness() {
 
     let offence = async {
         publish_denied(&t.client, 10_000).await;
-        // One connection may log too little to fill the pipe and the lines that wait for it.
-        for _ in 0..300 {
-            publish_denied(&t.gateway.client(), 20).await;
+        // One identity may log too little to fill the pipe and the lines that wait for it.
+        for number in 0..600 {
+            publish_denied(&t.gateway.client_as(&format!("denied-{number}")), 20).await;
         }
     };
     victim.publish_throughout(offence).await;

@@ -15,6 +15,7 @@ const TOTAL: usize = 100_000;
 const BEFORE_THE_CRASH: usize = 20_000;
 const BATCH: usize = 1000;
 const BODY_BYTES: usize = 1024;
+const SEGMENT_BYTES: u64 = 16 << 20;
 /// Half of what the backlog grows by after the crash.
 const MEMORY_SLACK: u64 = 40 << 20;
 
@@ -75,7 +76,7 @@ async fn a_hundred_thousand_messages_outlast_an_outage_and_crashes_in_order_and_
 }
 
 #[tokio::test]
-async fn the_file_reuses_its_space_from_one_outage_to_the_next() {
+async fn the_outbox_does_not_grow_from_one_outage_to_the_next() {
     let (t, relay) = behind_relay(OUTBOX).await;
     t.amqp.declare("jobs", QueueType::Classic).await;
     let mut sizes = Vec::new();
@@ -83,12 +84,13 @@ async fn the_file_reuses_its_space_from_one_outage_to_the_next() {
     for _ in 0..10 {
         begin_outage(&t, &relay).await;
         publish_all(&t.client, requests(0..128, 32 << 10)).await;
-        sizes.push(fs::metadata(t.gateway.path("data/outbox.redb")).unwrap().len());
+        let files = fs::read_dir(t.gateway.path("data/outbox")).unwrap();
+        sizes.push(files.flat_map(|file| file?.metadata()).map(|file| file.len()).sum::<u64>());
         relay.restore();
         t.amqp.wait_for_ready("jobs", 128).await;
         relay_until(&t.gateway, 0).await;
         t.amqp.drain("jobs").await;
     }
 
-    assert!(sizes.iter().all(|size| *size <= 3 * sizes[0]), "{sizes:?}");
+    assert!(sizes.iter().all(|size| *size <= sizes[0] + SEGMENT_BYTES), "{sizes:?}");
 }

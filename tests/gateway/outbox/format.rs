@@ -52,7 +52,9 @@ async fn a_parcel_of_format_1_in_the_due_queue_reaches_its_queue() {
     let vhost = Vhost::new().await;
     let amqp = vhost.amqp().await;
     amqp.declare("jobs", QueueType::Classic).await;
-    amqp.declare("rabbitgate.due", QueueType::Quorum).await;
+    let as_released =
+        [("x-queue-type", amqp_string("quorum")), ("x-delivery-limit", i32::MAX.into())];
+    amqp.declare_with("rabbitgate.due", amqp_table(as_released)).await;
     let headers = amqp_table([("x-rabbitgate-parcel", AMQPValue::ByteArray(PARCEL.into()))]);
     let envelope = BasicProperties::default().with_user_id("guest".into()).with_headers(headers);
     amqp.publish_with("", "rabbitgate.due", "waited", envelope).await;

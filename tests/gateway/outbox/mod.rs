@@ -3,9 +3,14 @@
 mod backlog;
 mod buffered;
 mod capacity;
+mod damage;
 mod format;
+mod full_disk;
 mod idempotency;
+mod migration;
+mod opening;
 mod parked;
+mod poison;
 mod stored;
 
 use lapin::types::AMQPValue;

@@ -26,9 +26,11 @@ async fn while_the_outbox_opens_the_gateway_is_alive_and_not_ready_and_can_be_st
     mkfifo.arg(&format);
     assert!(output_of(mkfifo).await.status.success());
 
-    t.gateway.restart().await;
+    t.gateway.restart_without_waiting();
 
     let admin = t.gateway.admin();
+    eventually("liveness", async || admin.serving("liveness").await.is_ok()).await;
+    assert_eq!(t.gateway.http("/metrics").await.0, 503, "the outbox would look empty");
     for _ in 0..10 {
         assert_eq!(t.gateway.http("/livez").await.0, 200);
         assert!(admin.serving("liveness").await.unwrap());

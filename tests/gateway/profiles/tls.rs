@@ -139,7 +139,7 @@ async fn a_listener_below_the_minimum_version_is_refused() {
     let gateway = with_tls_profiles(&vhost, &pki, port, &profiles).start().await;
 
     assert_reaches(&gateway.client(), broker("lenient", None), &vhost.amqp().await).await;
-    assert_no_handshake(&gateway.client(), "strict", "ProtocolVersion").await;
+    assert_no_handshake(&gateway.client(), "strict", "turn on TLS 1.3").await;
 }
 
 #[tokio::test]

@@ -74,11 +74,15 @@ async fn a_thousand_cancelled_streams_leave_no_consumer_or_channel() {
 
     // HTTP/2 may drop a connection that cancels this much, so the two sorts do not share one.
     let (patient, hasty) = (&t.client, &t.gateway.client());
+    // Each cancel is a lost worker, and these must not use up the jobs' attempts.
+    let retry = || Some(RetryPolicy { max_attempts: 10_000, ..Default::default() });
+    let request =
+        || from_queue_with("jobs", ConsumeOptions { retry: retry(), ..Default::default() });
     let cancel = |number: u64| async move {
         if number.is_multiple_of(2) {
-            patient.consume(from_queue("jobs")).await;
+            patient.consume(request()).await;
         } else {
-            let _ = timeout(millis(number % 25), hasty.try_consume(from_queue("jobs"))).await;
+            let _ = timeout(millis(number % 25), hasty.try_consume(request())).await;
         }
     };
     stream::iter(0..1000).for_each_concurrent(10, cancel).await;

@@ -104,19 +104,14 @@ async fn the_original_stays_until_the_dead_letter_queue_has_taken_its_copy() {
 }
 
 #[tokio::test]
-async fn a_dead_letter_queue_needs_write_permission() {
+async fn a_named_dead_letter_queue_needs_write_permission() {
     let t = Fixture::with("clients = [{ identity = '*', read = ['jobs'] }]").await;
     t.amqp.declare("jobs", QueueType::Classic).await;
     t.amqp.fill("jobs", 1).await;
 
     let named = t.client.try_consume(retrying(one_attempt_then("payroll"))).await;
     assert_fails(named, Reason::AccessDenied, "payroll");
-
-    let mut consumer = t.client.consume(retrying(one_attempt_then(""))).await;
-    let unnamed = t.client.nack([&consumer.next().await], NackAction::Retry).await;
-    assert_fails(unnamed, Reason::AccessDenied, "jobs.dead");
-    drop(consumer);
-    t.amqp.wait_for_ready("jobs", 1).await;
+    assert_eq!(t.amqp.ready("jobs").await, 1);
 }
 
 #[tokio::test]

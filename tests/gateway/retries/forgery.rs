@@ -14,21 +14,18 @@ pub async fn another_user(vhost: &Vhost) -> (Amqp, [BasicProperties; 2]) {
     (amqp, [BasicProperties::default(), BasicProperties::default().with_user_id(user.into())])
 }
 
-/// Takes the message that waits in one of the delay queues.
+/// Takes the message that waits in a delay queue. The gateway holds the first one of each.
 async fn waiting_message(t: &Fixture) -> lapin::message::Delivery {
-    for queue in t.vhost.list("queues").await {
-        let name = queue["name"].as_str().unwrap();
-        if name.starts_with("rabbitgate.delay.") && t.amqp.ready(name).await > 0 {
-            return t.amqp.get(name).await;
-        }
+    for _ in 0..2 {
+        t.client.publish(delayed(secs(3600), to_queue("jobs", "genuine"))).await.unwrap();
     }
-    panic!("no delay queue holds a message");
+    t.amqp.wait_for_consumers("rabbitgate.wait.1024000", 1).await;
+    t.amqp.get("rabbitgate.wait.1024000").await
 }
 
 #[tokio::test]
 async fn a_due_message_is_believed_only_from_the_gateways_own_user() {
     let t = with_jobs(0).await;
-    t.client.publish(delayed(secs(3600), to_queue("jobs", "genuine"))).await.unwrap();
     let genuine = waiting_message(&t).await.properties;
     let headers = genuine.headers().clone().unwrap();
     assert!(headers.contains_key("x-rabbitgate-parcel"));
@@ -42,8 +39,10 @@ async fn a_due_message_is_believed_only_from_the_gateways_own_user() {
     t.amqp.wait_for_ready(PARKED, 2).await;
     assert_eq!(t.amqp.ready("jobs").await, 0);
 
+    // The genuine one is believed, and so it goes back to wait for its hour.
     t.amqp.publish_with("", "rabbitgate.due", "genuine", genuine).await;
-    assert_eq!(t.amqp.get("jobs").await.data, b"genuine");
+    t.amqp.wait_for_ready("rabbitgate.wait.1024000", 1).await;
+    assert_eq!((t.amqp.ready(PARKED).await, t.amqp.ready("jobs").await), (2, 0));
 }
 
 #[tokio::test]

@@ -51,12 +51,12 @@ async fn a_removed_source_delivers_no_more_but_its_deliveries_can_be_settled() {
     let held = consumer.next().await;
 
     remove_source(&t.client, &consumer, "jobs").await.unwrap();
-    t.amqp.wait_for_consumers("jobs", 0).await;
     t.amqp.publish("jobs", "later").await;
     t.client.ack([&held]).await.unwrap();
 
     assert_eq!(consumer.notice(NoticeKind::SourceRemoved).await.source, key("jobs", true));
     consumer.assert_idle(QUIET).await;
+    t.amqp.wait_for_consumers("jobs", 0).await;
     assert_eq!(t.amqp.ready("jobs").await, 1);
     add_source(&t.client, &consumer, queue_source("jobs")).await.unwrap();
     assert_eq!(body(&consumer.next().await), "later");

@@ -59,16 +59,21 @@ impl Gateway {
 
     /// Kills it if it still runs, starts it on the same folder and ports, and waits until it listens.
     pub async fn restart(&mut self) {
-        self.process.kill();
-        self.process = self.launch.run();
-        self.wait_until_live().await;
+        self.restart_without_waiting();
+        self.wait_until_started().await;
     }
 
-    pub(super) async fn wait_until_live(&mut self) {
-        let url = self.admin_url("/livez");
+    pub fn restart_without_waiting(&mut self) {
+        self.process.kill();
+        self.process = self.launch.run();
+    }
+
+    pub(super) async fn wait_until_started(&mut self) {
+        // Liveness answers sooner, while the outbox is still being opened.
+        let url = self.admin_url("/metrics");
         eventually("the gateway to listen", async || {
             assert!(self.process.is_running(), "the gateway exited");
-            http_client().get(&url).send().await.is_ok()
+            http_client().get(&url).send().await.is_ok_and(|page| page.status().is_success())
         })
         .await;
     }

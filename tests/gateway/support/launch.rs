@@ -2,7 +2,9 @@
 
 use std::{
     fs::{self, File},
+    io,
     path::PathBuf,
+    thread,
 };
 
 use tempfile::TempDir;
@@ -17,6 +19,7 @@ pub struct Launch {
     pub admin_port: u16,
     settings: Table,
     environment: Vec<(String, String)>,
+    has_fillable_disk: bool,
     dir: TempDir,
 }
 
@@ -45,8 +48,15 @@ impl Launch {
             "#
         );
         let (settings, dir) = (Table::new(), TempDir::new().unwrap());
-        let launch =
-            Self { pki: pki.clone(), port, admin_port, settings, environment: vec![], dir };
+        let launch = Self {
+            pki: pki.clone(),
+            port,
+            admin_port,
+            settings,
+            environment: vec![],
+            has_fillable_disk: false,
+            dir,
+        };
         launch.trusting(&pki).settings(&usual)
     }
 
@@ -70,6 +80,12 @@ impl Launch {
 
     pub fn env(mut self, name: &str, value: &str) -> Self {
         self.environment.push((name.into(), value.into()));
+        self
+    }
+
+    /// Makes [`Process::limit_file_size`] fail its writes as a full disk does, and spare its log.
+    pub fn with_fillable_disk(mut self) -> Self {
+        self.has_fillable_disk = true;
         self
     }
 
@@ -98,7 +114,7 @@ impl Launch {
     /// Starts it, and waits only until it listens.
     pub async fn start_unready(self) -> Gateway {
         let mut gateway = Gateway::spawn(self);
-        gateway.wait_until_live().await;
+        gateway.wait_until_started().await;
         gateway
     }
 
@@ -126,10 +142,18 @@ impl Launch {
     }
 
     pub(super) fn run(&self) -> Process {
-        let log = File::options().create(true).append(true).open(self.path("log")).unwrap();
+        let mut log = File::options().create(true).append(true).open(self.path("log")).unwrap();
         let mut command = rabbitgate_command();
         command.args(["serve", "--config"]).arg(self.path("rabbitgate.toml"));
-        Process::spawn(command.envs(self.environment.iter().cloned()).stderr(log))
+        if self.has_fillable_disk {
+            // The limit does not apply to a pipe.
+            let (mut reader, writer) = io::pipe().unwrap();
+            thread::spawn(move || io::copy(&mut reader, &mut log));
+            command.stderr(writer);
+        } else {
+            command.stderr(log);
+        }
+        Process::spawn(command.envs(self.environment.iter().cloned()))
     }
 }
 

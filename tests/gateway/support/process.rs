@@ -5,6 +5,8 @@ use std::{
     process::{Child, Command, ExitStatus, Output, Stdio},
 };
 
+use rlimit::{Resource, prlimit};
+
 use super::eventually;
 
 /// The built binary, blind to any `RABBITGATE_*` variables of whoever runs the tests.
@@ -36,6 +38,15 @@ impl Process {
     pub fn signal(&self, name: &str) {
         let kill = format!("kill -s {name} {}", self.0.id());
         assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success(), "{kill}");
+    }
+
+    /// From now on no write reaches past that offset in any file; `u64::MAX` lifts the limit. It
+    /// stands in for a full disk, which takes privileges to make. See
+    /// [`super::Launch::with_fillable_disk`].
+    pub fn limit_file_size(&self, bytes: u64) {
+        let (id, mut soft, mut hard) = (self.id().cast_signed(), 0, 0);
+        prlimit(id, Resource::FSIZE, None, Some((&mut soft, &mut hard))).unwrap();
+        prlimit(id, Resource::FSIZE, Some((bytes.min(hard), hard)), None).unwrap();
     }
 
     /// `kill -9`, and waits until it is gone.

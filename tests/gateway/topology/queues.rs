@@ -84,13 +84,13 @@ async fn every_setting_reaches_the_broker() {
 }
 
 #[tokio::test]
-async fn a_new_quorum_queue_drops_nothing_unless_asked_to() {
+async fn a_new_quorum_queue_has_a_delivery_limit_only_when_asked() {
     let t = Fixture::new().await;
     let quorum = |name| queue_spec(name, QueueType::Quorum);
     let limited = QueueSpec { delivery_limit: Some(3), ..quorum("limited") };
     let dead_letter_exchange = Some("amq.fanout".into());
     let cases = [
-        (declaration(quorum("plain")), json!(i32::MAX)),
+        (declaration(quorum("plain")), json!(null)),
         (declaration(limited), json!(3)),
         (declaration(QueueSpec { dead_letter_exchange, ..quorum("routed") }), json!(null)),
         (DeclareQueueRequest { exact: true, ..declaration(quorum("exact")) }, json!(null)),

@@ -19,6 +19,7 @@ pub enum Incident {
     Retried,
     Interrupted,
     StreamEnded,
+    WorkerDied,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]

@@ -17,7 +17,7 @@ pub use self::{
     bystander::Bystander,
     ledger::{Incident, Ledger, Tally},
     publisher::{Door, Publisher},
-    worker::Worker,
+    worker::{POISON, Worker},
 };
 use crate::support::{Client, PATIENCE, eventually, millis, secs};
 

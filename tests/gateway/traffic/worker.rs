@@ -9,17 +9,22 @@ use tonic::Status;
 use super::{Incident, Ledger};
 use crate::support::*;
 
+/// The body of a job that kills every worker that gets it.
+pub const POISON: &str = "poison";
+
 pub struct Worker {
     pub client: Client,
     pub queue: &'static str,
     pub prefetch: u32,
     /// A message that is sent for a retry counts as received only once it has come back.
     pub retry_one_in: Option<usize>,
+    /// It dies at the first delivery of these, with nothing of that response recorded or settled.
+    pub dies_one_in: Option<usize>,
 }
 
 impl Worker {
     pub fn new(client: &Client, queue: &'static str) -> Self {
-        Self { client: client.clone(), queue, prefetch: 0, retry_one_in: None }
+        Self { client: client.clone(), queue, prefetch: 0, retry_one_in: None, dies_one_in: None }
     }
 
     pub(super) async fn run(self, ledger: Arc<Ledger>) {
@@ -38,6 +43,10 @@ impl Worker {
             if response.notice.is_some_and(|notice| notice.kind() == NoticeKind::Interrupted) {
                 ledger.note(Incident::Interrupted);
             }
+            if response.deliveries.iter().any(|delivery| self.dies_of(delivery)) {
+                ledger.note(Incident::WorkerDied);
+                break;
+            }
             let (done, to_retry) = self.record(response.deliveries, ledger);
             if !done.is_empty() {
                 self.settle(done, None, ledger).await;
@@ -51,6 +60,10 @@ impl Worker {
         Ok(())
     }
 
+    fn dies_of(&self, delivery: &Delivery) -> bool {
+        body(delivery) == POISON || is_new_and_chosen(delivery, self.dies_one_in)
+    }
+
     /// Returns the ack ids of the deliveries to acknowledge, and of those to retry.
     fn record(&self, deliveries: Vec<Delivery>, ledger: &Ledger) -> (Vec<String>, Vec<String>) {
         let (mut done, mut to_retry) = (Vec::new(), Vec::new());
@@ -61,13 +74,10 @@ impl Worker {
             if delivery.attempt > 1 {
                 ledger.note(Incident::Retried);
             }
-            let data = body(&delivery).as_bytes();
-            let chosen = Ledger::id_in(data).zip(self.retry_one_in);
-            let is_new = delivery.attempt == 1 && !delivery.redelivered;
-            if is_new && chosen.is_some_and(|(id, one_in)| id.is_multiple_of(one_in)) {
+            if is_new_and_chosen(&delivery, self.retry_one_in) {
                 to_retry.push(delivery.ack_id);
             } else {
-                ledger.receive(data);
+                ledger.receive(body(&delivery).as_bytes());
                 done.push(delivery.ack_id);
             }
         }
@@ -101,4 +111,10 @@ impl Worker {
         }
         matches!(answer, Some(Ok(())))
     }
+}
+
+fn is_new_and_chosen(delivery: &Delivery, one_in: Option<usize>) -> bool {
+    let chosen = Ledger::id_in(body(delivery).as_bytes()).zip(one_in);
+    let is_new = delivery.attempt == 1 && !delivery.redelivered;
+    is_new && chosen.is_some_and(|(id, one_in)| id.is_multiple_of(one_in))
 }
