@@ -1,10 +1,10 @@
 //! Why a command failed, and the exit status that says so.
 
-use std::{error::Error as _, iter, process::ExitCode};
+use std::{error::Error as _, iter};
 
 use tonic::{Code, Status};
 
-use super::{flags::name_flags, terminal};
+use super::{flags::name_flags, safe_text::safe_line};
 use crate::{
     config::ConfigError,
     model::reason_name,
@@ -74,16 +74,8 @@ impl Error {
         Exit::from(reason).because(format!(
             "{}: {}",
             reason_name(reason),
-            terminal::safe_line(&name_flags(message))
+            safe_line(&name_flags(message))
         ))
-    }
-
-    pub fn report(self) -> ExitCode {
-        // A reader that has seen enough, such as `head`, is no news.
-        if self.exit != Exit::ClosedPipe {
-            terminal::warn(&self.message);
-        }
-        ExitCode::from(self.exit as u8)
     }
 }
 
@@ -122,7 +114,7 @@ impl From<Status> for Error {
 /// The transport wraps what happened in several layers that say only "error".
 pub fn root_cause(status: &Status) -> String {
     let root = iter::successors(status.source(), |&error| error.source()).last();
-    terminal::safe_line(
+    safe_line(
         &root.map_or_else(
             || format!("{:?}: {}", status.code(), status.message()),
             |e| e.to_string(),

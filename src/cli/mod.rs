@@ -14,6 +14,7 @@ mod properties;
 mod publish;
 mod queue;
 mod record;
+mod safe_text;
 mod server;
 mod signals;
 mod table;
@@ -24,7 +25,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use error::{Error, Exit, Result};
+use error::{Exit, Result};
 
 /// A gRPC gateway in front of RabbitMQ, and a client for it
 #[derive(Parser)]
@@ -91,7 +92,7 @@ Examples:
 /// Runs the command in the process's arguments.
 pub fn run() -> ExitCode {
     match Cli::try_parse() {
-        Ok(cli) => cli.command.run().map_or_else(Error::report, |()| ExitCode::SUCCESS),
+        Ok(cli) => cli.command.run().map_or_else(terminal::report, |()| ExitCode::SUCCESS),
         Err(usage) => {
             // A closed stream leaves nowhere to complain.
             let _ = usage.print();

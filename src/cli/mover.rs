@@ -9,6 +9,7 @@ use super::{
     consume::{Intake, Sink, Taken},
     error::{Error, Exit, Result},
     publish::Template,
+    safe_text::safe_line,
     terminal, values,
 };
 use crate::pb::{
@@ -78,7 +79,7 @@ impl Copier {
             return Err(failure.into());
         }
         if let Some(field) = delivery.raw_fields.keys().next() {
-            let field = terminal::safe_line(field);
+            let field = safe_line(field);
             return Err(Exit::Data.because(format!("a message's {field} cannot be copied exactly")));
         }
         let message = delivery.message.unwrap_or_default();

@@ -5,7 +5,7 @@ use std::array;
 use clap::{Args, ValueEnum};
 use serde_json::Value;
 
-use super::{error::Result, terminal};
+use super::{error::Result, safe_text::safe_line, terminal};
 
 #[derive(Args)]
 pub struct Table {
@@ -59,7 +59,7 @@ fn cell(value: Value) -> String {
         Value::Null => "-".into(),
         Value::Object(fields) if fields.is_empty() => "-".into(),
         Value::String(text) if text.is_empty() => "\"\"".into(),
-        Value::String(text) => terminal::safe_line(&text),
-        other => terminal::safe_line(&other.to_string()),
+        Value::String(text) => safe_line(&text),
+        other => safe_line(&other.to_string()),
     }
 }

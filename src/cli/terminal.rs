@@ -3,19 +3,13 @@
 use std::{
     fmt::Display,
     io::{self, IsTerminal, Write},
+    process::ExitCode,
 };
 
-use super::error::{Error, Exit, Result};
-use crate::model::escape;
-
-/// For a name or a server's message, which must not pass for a line of its own either.
-pub fn safe_line(text: &str) -> String {
-    escape(text, &[])
-}
-
-fn safe_text(text: &str) -> String {
-    escape(text, &['\n', '\t'])
-}
+use super::{
+    error::{Error, Exit, Result},
+    safe_text::{safe_line, safe_text},
+};
 
 /// Safe text for a terminal, and the same bytes for anything else.
 pub fn for_stdout(bytes: Vec<u8>) -> Vec<u8> {
@@ -49,23 +43,10 @@ pub fn warn(message: impl Display) {
     let _ = io::stderr().write_all(line.as_bytes());
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn control_characters_are_escaped_and_other_text_is_kept() {
-        let text = "é\u{1b}[2J\u{9b}\u{7f}\u{202e}\r\t\n";
-        assert_eq!(safe_text(text), "é\\u001b[2J\\u009b\\u007f\\u202e\\u000d\t\n");
-        assert_eq!(safe_line("a\nb"), "a\\u000ab");
+pub fn report(error: Error) -> ExitCode {
+    // A reader that has seen enough, such as `head`, is no news.
+    if error.exit != Exit::ClosedPipe {
+        warn(&error);
     }
-
-    #[test]
-    fn escaped_json_means_the_same() {
-        let value = serde_json::json!({"body": "\u{1b}\\\u{9b}\u{202e}"});
-        assert_eq!(
-            serde_json::from_str::<serde_json::Value>(&safe_text(&value.to_string())).unwrap(),
-            value
-        );
-    }
+    ExitCode::from(error.exit as u8)
 }

@@ -49,11 +49,6 @@ impl Plan {
         matches!(self.options.origin, Origin::Exchange { .. })
     }
 
-    /// A filter skips offsets, so a gap then says nothing about retention.
-    pub fn filters_stream(&self) -> bool {
-        self.options.arguments.contains_key("x-stream-filter")
-    }
-
     pub fn check(&self, grants: &Grants) -> Result<()> {
         match &self.membership {
             Membership::Static { subscription } => grants.subscription(subscription),

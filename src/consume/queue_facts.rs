@@ -10,7 +10,7 @@ use crate::{
     model::{fields, topology::STREAM_OFFSET},
 };
 
-const MANAGEMENT_WAIT: Duration = Duration::from_secs(2);
+const ANSWER_WAIT: Duration = Duration::from_secs(2);
 /// How long the last chunk of a stream may take to start, to go on, and to end.
 const FIRST_MESSAGE_WAIT: Duration = Duration::from_millis(200);
 const NEXT_MESSAGE_WAIT: Duration = Duration::from_millis(30);
@@ -21,7 +21,7 @@ const LAST_CHUNK_WAIT: Duration = Duration::from_millis(500);
 pub async fn consumer_timeout(plan: &Plan) -> Duration {
     let (vhost, profile) = (&plan.target.vhost, &plan.target.profile);
     let listed = match profile.management.is_some() && !plan.is_temporary() {
-        true => timeout(MANAGEMENT_WAIT, vhost.management.consumer_timeout(&plan.queue)).await.ok(),
+        true => timeout(ANSWER_WAIT, vhost.management.consumer_timeout(&plan.queue)).await.ok(),
         false => None,
     };
     let own = listed
@@ -34,8 +34,7 @@ pub async fn consumer_timeout(plan: &Plan) -> Duration {
 /// The offset that a stream's next message will have, so that "next" can mean the same after a
 /// reconnect. `None` for a stream that is empty, or so busy that a delivery will soon tell.
 pub async fn next_offset(plan: &Plan, owner: &Owner) -> Option<i64> {
-    let arguments = fields::table([(STREAM_OFFSET, fields::text("last"))]);
-    let spec = SubscriptionSpec { arguments, ..SubscriptionSpec::plain(&plan.queue, 1000) };
+    let spec = reading(plan, "last", 1000);
     let mut last_chunk = plan.target.vhost.subscriber.subscribe(owner, spec).await.ok()?;
     let (give_up_at, mut wait, mut next) =
         (Instant::now() + LAST_CHUNK_WAIT, FIRST_MESSAGE_WAIT, None);
@@ -50,4 +49,23 @@ pub async fn next_offset(plan: &Plan, owner: &Owner) -> Option<i64> {
     }
     last_chunk.close().await;
     next
+}
+
+/// Offsets also skip where a stream keeps records of its own, so a gap alone does not show a loss.
+pub async fn still_holds(plan: &Plan, offset: i64) -> bool {
+    // The reader's own connection is not being read meanwhile, so it could not answer.
+    let owner = Owner::Alone(plan.stream.call.owner().clone());
+    let first_offset = async {
+        let subscriber = &plan.target.vhost.subscriber;
+        let mut reader = subscriber.subscribe(&owner, reading(plan, "first", 1)).await.ok()?;
+        let Arrival::Delivery(first) = reader.next().await else { return None };
+        reader.close().await;
+        first.message.header(STREAM_OFFSET)?.as_integer()
+    };
+    timeout(ANSWER_WAIT, first_offset).await.ok().flatten().is_some_and(|first| first <= offset)
+}
+
+fn reading(plan: &Plan, position: &str, prefetch: u16) -> SubscriptionSpec {
+    let arguments = fields::table([(STREAM_OFFSET, fields::text(position))]);
+    SubscriptionSpec { arguments, ..SubscriptionSpec::plain(&plan.queue, prefetch) }
 }

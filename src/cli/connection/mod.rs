@@ -3,8 +3,9 @@
 mod address;
 pub mod diagnosis;
 mod dialer;
+mod gateway;
 
-use std::{error::Error as _, path::PathBuf, time::Duration};
+use std::{error::Error as _, time::Duration};
 
 use clap::Args;
 use futures_util::TryFutureExt;
@@ -16,12 +17,9 @@ use tonic::{
     transport::{Channel, Endpoint},
 };
 
-pub use self::address::Address;
 use self::dialer::Dialer;
-use super::{
-    error::{Exit, Result, root_cause},
-    values,
-};
+pub use self::{address::Address, gateway::Gateway};
+use super::error::{Exit, Result, root_cause};
 use crate::pb::{
     self,
     health::{HealthCheckRequest, health_client::HealthClient},
@@ -32,35 +30,6 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const KEEPALIVE: Duration = Duration::from_secs(30);
 /// Smaller than the connection's, so that unread deliveries cannot hold up the answer to an Ack.
 const STREAM_WINDOW: u32 = 4 << 20;
-
-#[derive(Args)]
-#[command(next_help_heading = "Connection")]
-pub struct Gateway {
-    /// The gateway's mTLS port
-    #[arg(
-        long,
-        global = true,
-        env = "RABBITGATE_ADDRESS",
-        default_value = "localhost:50051",
-        value_name = "HOST:PORT"
-    )]
-    address: Address,
-    /// The CA of the gateway's certificate. Without it, the system's roots
-    #[arg(long, global = true, env = "RABBITGATE_CA", value_name = "FILE")]
-    ca: Option<PathBuf>,
-    /// The client's certificate, followed by any intermediates
-    #[arg(long, global = true, env = "RABBITGATE_CERT", value_name = "FILE")]
-    cert: Option<PathBuf>,
-    /// The client's private key
-    #[arg(long, global = true, env = "RABBITGATE_KEY", value_name = "FILE")]
-    key: Option<PathBuf>,
-    /// The name in the gateway's certificate, if it is not the address's host
-    #[arg(long, global = true, value_name = "NAME")]
-    server_name: Option<String>,
-    /// The deadline of each call that is not a stream
-    #[arg(long, global = true, default_value = "30s", value_parser = values::duration, value_name = "DURATION")]
-    timeout: Duration,
-}
 
 impl Gateway {
     /// Makes sure that the gateway answers, so that failing to reach it is never mistaken for a

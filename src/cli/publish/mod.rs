@@ -17,6 +17,7 @@ use super::{
     connection::Gateway,
     error::{Error, Exit, Result},
     record::{FieldNames, Record},
+    safe_text::safe_line,
     terminal,
 };
 use crate::pb::{self, amqp_message::Body, publisher_service_client::PublisherServiceClient};
@@ -128,5 +129,5 @@ fn bad_json(error: serde_json::Error) -> Error {
     // The parser saw one line, so its line number would contradict the file's.
     let fault = error.to_string().replace(" at line 1 column ", " at column ");
     let expected = if error.is_data() { "a record" } else { "JSON" };
-    Exit::Data.because(format!("not {expected}: {}", terminal::safe_line(&fault)))
+    Exit::Data.because(format!("not {expected}: {}", safe_line(&fault)))
 }

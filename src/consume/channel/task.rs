@@ -22,7 +22,7 @@ use super::{
 };
 use crate::{
     broker::{Arrival, Incoming, Subscription},
-    consume::{copies, output::Slot, plan::Plan, settlement::Command},
+    consume::{copies, output::Slot, plan::Plan, queue_facts, settlement::Command},
     model::{Failure, Quoted, Result, fields, topology::STREAM_OFFSET},
     pb::{QueueType, Reason},
 };
@@ -249,8 +249,12 @@ impl Channel<'_> {
                 outcome.map_err(|cause| self.explain(cause))?;
                 self.flow = Flow::Stopped(Stop::Pause);
             }
-            Background::OtherConsumers(true) if self.state.is_silent => self.stop_flow(),
-            Background::OtherConsumers(_) => {}
+            Background::OtherConsumers(has_others) => {
+                self.flow = Flow::Open;
+                if self.is_draining || (has_others && self.state.is_silent) {
+                    self.stop_flow();
+                }
+            }
             Background::AddressMoved => {
                 self.watch_address();
                 // Other replicas call ids with the old address stale, and this makes it so. Where no
@@ -378,6 +382,7 @@ impl Channel<'_> {
                 Effect::Respond(response) => plan.stream.output.send(response.0, response.1),
                 // A frozen worker would only get the same jobs again, so it makes way for any other.
                 Effect::ClientIsSilent if self.flow == Flow::Open && !self.progress.is_demoted => {
+                    self.flow = Flow::Stopping;
                     let (declarer, queue) = (plan.declarer(), plan.queue.clone());
                     let others = async move {
                         declarer.get_queue(&queue).await.is_ok_and(|stats| stats.consumers > 1)
@@ -474,8 +479,9 @@ impl Channel<'_> {
         let stream_offset = claimed_offset.filter(|_| self.state.is_stream);
         if let Some(offset) = stream_offset {
             self.progress.offset = Some(fields::integer(offset + 1));
-            if self.expected_offset.take().is_some_and(|expected| expected < offset)
-                && !plan.filters_stream()
+            if let Some(expected) =
+                self.expected_offset.take().filter(|expected| *expected < offset)
+                && !Box::pin(queue_facts::still_holds(plan, expected)).await
             {
                 plan.report_missed(Failure::not_found(format!(
                     "the stream's retention has removed the messages before offset {offset}"

@@ -8,6 +8,8 @@ async fn assert_on_time_after_deleting_each(queues: [&str; 2]) {
     let t = Fixture::new().await;
     let mut worker = Worker::start(&t, "jobs").await;
 
+    worker.assert_on_time(1, millis(300)).await;
+
     for queue in queues {
         t.amqp.wait_for_consumers(queue, 1).await;
         t.amqp.delete(queue).await;

@@ -50,12 +50,16 @@ fn level_name(level: u32) -> String {
 
 /// Each level's exchange sends a message to its queue for a one, or on down for a zero.
 async fn declare_cascade(amqp: &Amqp) {
-    amqp.declare("rabbitgate.parked", QueueType::Quorum).await;
-    amqp.declare(DUE, QueueType::Quorum).await;
+    for queue in ["rabbitgate.parked", DUE] {
+        let arguments =
+            [("x-queue-type", amqp_string("quorum")), ("x-delivery-limit", i32::MAX.into())];
+        amqp.declare_with(queue, amqp_table(arguments)).await;
+    }
     for level in 0..LEVELS {
         let (name, below) = (level_name(level), level.checked_sub(1).map(level_name));
         let mut arguments = amqp_table([
             ("x-queue-type", amqp_string("quorum")),
+            ("x-delivery-limit", i32::MAX.into()),
             ("x-message-ttl", AMQPValue::LongLongInt(100 << level)),
             ("x-dead-letter-strategy", amqp_string("at-least-once")),
             ("x-overflow", amqp_string("reject-publish")),

@@ -49,7 +49,18 @@ async fn a_reader_is_told_when_retention_has_removed_its_offset() {
 async fn a_reader_that_asked_for_nothing_that_was_removed_gets_no_notice() {
     let t = with_truncated_log().await;
 
-    for position in [Position::Offset(MESSAGES - 1), named(StreamPosition::First)] {
+    // Some offsets between these are the stream's own records, and no message's.
+    let (mut all, mut kept) =
+        (t.client.consume(from_log(named(StreamPosition::First))).await, Vec::new());
+    t.amqp.publish("log", "last").await;
+    while let delivery = all.next().await
+        && body(&delivery) != "last"
+    {
+        kept.extend(delivery.stream_offset);
+    }
+    let recent = kept[kept.len() - 3]..=kept[kept.len() - 1];
+
+    for position in recent.map(Position::Offset).chain([named(StreamPosition::First)]) {
         let mut reader = t.client.consume(from_log(position)).await;
 
         let response = within(PATIENCE, "a response", reader.stream.message()).await;

@@ -17,7 +17,7 @@ const RULES: &str = "
     write = ['victim']
 
     [[clients]]
-    identity = 'spiffe://test/client'
+    identity = '*'
     write = ['mine']
 ";
 

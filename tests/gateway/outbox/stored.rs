@@ -33,7 +33,7 @@ async fn a_stored_message_outlasts_an_outage_and_a_crash_unchanged() {
     let accepted = t.client.publish(stored(with_properties(request, properties))).await.unwrap();
     t.gateway.restart().await;
     t.gateway.wait_for_metric("outbox_messages", 1.0).await;
-    assert_eq!(t.gateway.http("/readyz").await.0, 200);
+    t.gateway.wait_for_health("", true).await;
 
     relay.restore();
     let message = t.amqp.get("jobs").await;
