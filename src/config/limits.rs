@@ -127,6 +127,20 @@ impl Limits {
         self.memory.0.min(USUAL_MEMORY) / PARTS * count
     }
 
+    /// A warning, if the limits that are set add up to more than `memory` has for them.
+    pub(super) fn overdraft(&self) -> Option<String> {
+        let budgets = [self.in_flight_bytes, self.buffer_bytes, self.prefetch_bytes];
+        let total = budgets.iter().fold(0usize, |total, bytes| total.saturating_add(bytes.0));
+        (total > self.parts(PARTS / 2)).then(|| {
+            format!(
+                "limits.in_flight_bytes, buffer_bytes and prefetch_bytes add up to {} MiB, so resident \
+                 memory can pass limits.memory ({} MiB); raise that, or leave them unset",
+                total / MIB,
+                self.memory.0 / MIB
+            )
+        })
+    }
+
     pub(super) fn derive_from_memory(&mut self, is_set: impl Fn(&str) -> bool) {
         let sizes = self.clone();
         let derive = |name: &str, limit: &mut ByteSize, bytes: usize| {
@@ -193,6 +207,14 @@ fn lowest_limit(root: &Path, groups: &str) -> Option<usize> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_limits_that_outgrow_the_memory_are_warned_of() {
+        let derived = Limits::default();
+        assert_eq!(derived.overdraft(), None);
+        let raised = Limits { buffer_bytes: derived.memory, ..derived };
+        assert!(raised.overdraft().unwrap().contains("can pass limits.memory"));
+    }
 
     #[test]
     fn the_container_limit_is_the_lowest_on_the_way_to_the_root() {

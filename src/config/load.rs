@@ -99,7 +99,8 @@ impl Settings {
             Ok((name.clone(), Arc::new(profile)))
         });
         let profiles = profiles.collect::<Result<_, ConfigError>>()?;
-        let (warnings, file) = (environment.warnings, file.map(Path::to_owned));
+        let (mut warnings, file) = (environment.warnings, file.map(Path::to_owned));
+        warnings.extend(schema.limits.overdraft());
         Ok(Self { schema, tls, profiles, warnings, file })
     }
 }

@@ -74,6 +74,11 @@ pub fn attempt_of(message: &Message, queue: &str, user: &str) -> u32 {
 pub async fn publish(plan: Arc<Plan>, order: CopyOrder<Held>) -> Result<()> {
     let (asked_at, policy, connector) =
         (SystemTime::now(), &plan.options.retry, &plan.target.vhost.connector);
+    let has_no_limit =
+        || connector.versions().is_some_and(|(_, newest)| !newest.has_default_delivery_limit());
+    if order.purpose == Purpose::KeepAtLimit && has_no_limit() {
+        return Ok(());
+    }
     if connector.state().blocked() {
         return Err(connector.alarm());
     }

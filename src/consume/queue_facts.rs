@@ -27,8 +27,9 @@ pub async fn consumer_timeout(plan: &Plan) -> Duration {
     let own = listed
         .and_then(Result::ok)
         .unwrap_or_else(|| plan.declarer().declared_consumer_timeout(&plan.queue));
-    own.filter(|_| vhost.connector.has_queue_consumer_timeouts())
-        .unwrap_or(profile.settings.consumer_timeout)
+    let is_obeyed =
+        vhost.connector.versions().is_none_or(|(oldest, _)| oldest.has_queue_consumer_timeouts());
+    own.filter(|_| is_obeyed).unwrap_or(profile.settings.consumer_timeout)
 }
 
 /// The offset that a stream's next message will have, so that "next" can mean the same after a

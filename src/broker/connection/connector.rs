@@ -15,6 +15,7 @@ use tokio::{
 
 use super::{Connection, FirstContact, Role, VhostState, channel_limit::ChannelLimit};
 use crate::{
+    broker::wire::version::BrokerVersion,
     config::{Endpoint, LiveSettings, Profile},
     model::{Failure, Fault, Quoted, Result},
     pb::Reason,
@@ -141,11 +142,11 @@ impl Connector {
         Ok(user)
     }
 
-    pub fn has_queue_consumer_timeouts(&self) -> bool {
-        let has = |connection: &Arc<Connection>| {
-            connection.version.is_none_or(|version| version.has_queue_consumer_timeouts())
-        };
-        self.open_connections().iter().all(has)
+    /// The oldest and the newest version among the nodes in use. They differ during an upgrade.
+    pub fn versions(&self) -> Option<(BrokerVersion, BrokerVersion)> {
+        let open = self.open_connections();
+        let versions = || open.iter().filter_map(|connection| connection.version);
+        versions().min().zip(versions().max())
     }
 
     pub(super) fn may_open_more(&self) -> bool {

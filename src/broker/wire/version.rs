@@ -26,6 +26,11 @@ impl BrokerVersion {
         Some(Self { major: numbers.next()?.ok()?, minor: numbers.next()?.ok()? })
     }
 
+    /// Older brokers give a quorum queue a delivery limit only when they are told to.
+    pub fn has_default_delivery_limit(self) -> bool {
+        self.major >= 4
+    }
+
     /// Older brokers accept `x-consumer-timeout` on a queue, and ignore it.
     pub fn has_queue_consumer_timeouts(self) -> bool {
         self >= Self { major: 3, minor: 12 }

@@ -81,6 +81,7 @@ async fn assert_a_job_past_the_limit_ends_in(t: &Fixture, queue: &str) {
         worker.assert_idle(QUIET).await;
     } else {
         assert_eq!(body(&worker.next().await), "job");
+        assert_eq!(t.gateway.metric("jobs_set_aside_total").await, 0.0);
     }
 }
 

@@ -167,15 +167,24 @@ proptest! {
             let (mut bench, mut truth) = (Bench::new(false), HashMap::new());
             for (step, which) in steps {
                 let outcome = match step {
-                    0 => Ok(bench.publish(3, None)),
-                    1 => Ok(drop(bench.send())),
-                    2 => Ok(bench.pipeline.trial_survived()),
+                    0 => {
+                        bench.publish(3, None);
+                        Ok(())
+                    }
+                    1 => {
+                        bench.send();
+                        Ok(())
+                    }
+                    2 => {
+                        bench.pipeline.trial_survived();
+                        Ok(())
+                    }
                     3 | 4 if !bench.sent.is_empty() => {
                         let number = *which.get(&bench.sent);
-                        if !truth.contains_key(&number) {
-                            truth.insert(number, step == 3);
+                        truth.entry(number).or_insert_with(|| {
                             bench.confirms.insert(number, Ok(step == 3));
-                        }
+                            step == 3
+                        });
                         bench.take_confirms()
                     }
                     5 => {
