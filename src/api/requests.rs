@@ -108,6 +108,7 @@ impl Requests {
     /// Grows `memory` to `total`. What it holds counts as held back while it waits, so that two calls
     /// can never each hold what the other waits for.
     async fn reserve(&self, memory: &mut Permit, total: usize) -> Result<()> {
+        let total = self.memory.within_share(total);
         let missing = total.saturating_sub(memory.amount());
         if missing == 0 {
             return Ok(());

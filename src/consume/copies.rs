@@ -6,6 +6,7 @@ use std::{
 };
 
 use prost::Message as _;
+use tokio::time::sleep;
 
 use super::{
     delivery::{NOTE_HEADER, note_of},
@@ -28,6 +29,8 @@ use crate::{
     telemetry::{LogLine, METRICS},
 };
 
+const WORKER_WAS_LOST: &str = "its worker was lost, or its deadline passed, on its last attempt";
+const PAUSE: Duration = Duration::from_secs(1);
 pub const DELIVERY_COUNT: &str = "x-delivery-count";
 /// The first two would route the copy to other queues; the broker sets the others afresh.
 const NOT_COPIED: [&str; 4] = ["CC", "BCC", DELIVERY_COUNT, "x-acquired-count"];
@@ -52,6 +55,8 @@ pub struct CopyOrder<M> {
     pub attempt: u32,
     /// Since the broker delivered it.
     pub held_for: Duration,
+    /// The broker would drop the job if it went back once more.
+    pub is_at_delivery_limit: bool,
 }
 
 impl Purpose {
@@ -72,21 +77,31 @@ pub fn attempt_of(message: &Message, queue: &str, user: &str) -> u32 {
 
 /// `Ok` once the copy is confirmed, and the original may be settled.
 pub async fn publish(plan: Arc<Plan>, order: CopyOrder<Held>) -> Result<()> {
+    // A client's own Nack can fail and leave the job with it. The gateway has to keep trying.
+    let must_succeed =
+        order.is_at_delivery_limit && matches!(order.purpose, Purpose::Refresh | Purpose::SetAside);
+    loop {
+        match attempt(&plan, &order).await {
+            Err(_) if must_succeed => sleep(PAUSE).await,
+            outcome => return outcome,
+        }
+    }
+}
+
+async fn attempt(plan: &Plan, order: &CopyOrder<Held>) -> Result<()> {
     let (asked_at, policy, connector) =
         (SystemTime::now(), &plan.options.retry, &plan.target.vhost.connector);
-    let has_no_limit =
-        || connector.versions().is_some_and(|(_, newest)| !newest.has_default_delivery_limit());
-    if order.purpose == Purpose::KeepAtLimit && has_no_limit() {
-        return Ok(());
-    }
     if connector.state().blocked() {
+        if order.purpose == Purpose::SetAside {
+            report(plan, None, WORKER_WAS_LOST, &Err(connector.alarm()));
+        }
         return Err(connector.alarm());
     }
     let _memory = plan.stream.call.quota.in_flight.take(order.message.size()).await;
     let (message, user) = (order.message.load().await?.into_owned(), connector.user()?);
     let copier = Copier {
         publisher: VhostPublisher::new(plan.target.vhost.clone(), plan.stream.call.owner()),
-        plan: &plan,
+        plan,
         user: &user,
     };
 
@@ -96,14 +111,7 @@ pub async fn publish(plan: Arc<Plan>, order: CopyOrder<Held>) -> Result<()> {
         }
         Purpose::Refresh if plan.target.profile.settings.delays => (Duration::ZERO, order.attempt),
         Purpose::Retry(_) => return copier.set_aside(message, "its last attempt failed").await,
-        Purpose::SetAside => {
-            return copier
-                .set_aside(
-                    message,
-                    "its worker was lost, or its deadline passed, on its last attempt",
-                )
-                .await;
-        }
+        Purpose::SetAside => return copier.set_aside(message, WORKER_WAS_LOST).await,
         Purpose::Refresh | Purpose::KeepAtLimit => {
             return copier.set_aside(message, "it reached the broker's delivery limit").await;
         }
@@ -121,6 +129,20 @@ pub async fn publish(plan: Arc<Plan>, order: CopyOrder<Held>) -> Result<()> {
     let (copy, routing_key) = copier.noted(message, next_attempt, to_queue);
     let copy = copy.to(RETRY_EXCHANGE, routing_key, true);
     plan.context.wait_queues.hold(&copier.publisher, &copy, (asked_at + delay).into()).await
+}
+
+/// Counts and logs an attempt to set a job aside.
+fn report(plan: &Plan, message_id: Option<&str>, why: &str, outcome: &Result<()>) {
+    (if outcome.is_ok() { &METRICS.set_aside } else { &METRICS.set_aside_failures }).inc();
+    let Some(LogLine { skipped }) = plan.copies_logged.next_line() else { return };
+    let (identity, queue) = (&**plan.stream.call.owner(), &plan.queue);
+    match outcome {
+        Ok(()) => tracing::warn!(identity, queue, message_id, why, skipped, "set a job aside"),
+        Err(cause) => tracing::error!(
+            identity, queue, message_id, why, %cause, skipped,
+            "cannot set a job aside, so it stays queued"
+        ),
+    }
 }
 
 struct Copier<'a> {
@@ -148,18 +170,7 @@ impl Copier<'_> {
     async fn set_aside(&self, message: Message, why: &str) -> Result<()> {
         let message_id = message.message_id().map(String::from);
         let outcome = self.send_to_dead_letter_queue(message).await;
-        (if outcome.is_ok() { &METRICS.set_aside } else { &METRICS.set_aside_failures }).inc();
-        if let Some(LogLine { skipped }) = self.plan.copies_logged.next_line() {
-            let (identity, queue) = (&*self.publisher.owner, &self.plan.queue);
-            match &outcome {
-                Ok(()) => {
-                    tracing::warn!(identity, queue, message_id, why, skipped, "set a job aside")
-                }
-                Err(cause) => {
-                    tracing::error!(identity, queue, message_id, why, %cause, skipped, "cannot set a job aside, so it stays queued")
-                }
-            }
-        }
+        report(self.plan, message_id.as_deref(), why, &outcome);
         outcome
     }
 

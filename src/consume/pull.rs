@@ -109,6 +109,8 @@ impl Pulls {
         }
 
         if request.auto_ack && !deliveries.is_empty() {
+            // What goes back from here never reached a worker, so it uses up no attempt.
+            stream.drain();
             self.acknowledge_pulled(call, &mut deliveries).await?;
         } else {
             // The consumer lives on until its deliveries are settled or their deadline passes.

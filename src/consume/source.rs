@@ -17,7 +17,7 @@ use super::{
     temporary::TemporaryQueue,
 };
 use crate::{
-    broker::{Owner, PRIORITY, Subscription, SubscriptionSpec, UNSENT_WAIT},
+    broker::{Arrival, Owner, PRIORITY, Subscription, SubscriptionSpec, UNSENT_WAIT},
     model::{Failure, Fault, Quoted, Result, fields, names, time, topology::STREAM_OFFSET},
     pb::{self, FieldValue, Notice, NoticeKind, QueueType, Reason, SourceKey, field_value::Kind},
     quota::Permit,
@@ -282,9 +282,16 @@ impl Source {
             let cause = match detached {
                 Detached::Finished(outcome) => return outcome,
                 Detached::Lost(cause) => cause,
-                Detached::Replaced(old) => {
+                Detached::Replaced(mut old) => {
                     // The new one comes first, so that an auto-delete queue always has a consumer.
-                    attached = Box::pin(self.attach_by(Instant::now() + UNSENT_WAIT)).await;
+                    let mut attaching = Box::pin(self.attach_by(Instant::now() + UNSENT_WAIT));
+                    attached = loop {
+                        tokio::select! {
+                            attached = &mut attaching => break attached,
+                            // Left untaken, these would stop the connection from being read.
+                            Arrival::Delivery(_) = old.next() => {}
+                        }
+                    };
                     old.close().await;
                     continue;
                 }

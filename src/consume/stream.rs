@@ -10,7 +10,10 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio::{sync::SetOnce, time::Instant};
+use tokio::{
+    sync::{Semaphore, SetOnce},
+    time::Instant,
+};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{ids, options::with_defaults, output::Output};
@@ -37,6 +40,8 @@ pub struct ConsumerStream {
     /// The first one decided stands.
     pub failure: OnceLock<Failure>,
     pub handles: Mutex<BTreeMap<HandleKey, Arc<SourceHandle>>>,
+    /// One suspect at a time among all its sources, or each would be blamed for the other's deaths.
+    pub suspect_turn: Arc<Semaphore>,
     /// The options and the broker of a source that has none of its own.
     defaults: pb::Source,
     channels_opened: AtomicU32,
@@ -86,6 +91,7 @@ impl ConsumerStream {
             attached: TaskTracker::new(),
             failure: OnceLock::new(),
             handles: Mutex::default(),
+            suspect_turn: Semaphore::new(1).into(),
             defaults,
             channels_opened: AtomicU32::new(0),
             gateway_draining: gateway_draining.clone(),

@@ -48,11 +48,13 @@ impl Admission {
         if connector.state().blocked() {
             return Ok([Some(self.take(&quota.storing, size, self.is_stream, alarm).await?), None]);
         }
+        // The window is shared with other identities, so it is not held during a wait of one's own.
+        let in_flight = self.take(&quota.in_flight, size, self.is_stream, alarm).await?;
         let window = match publisher.and_then(|publisher| publisher.window.as_ref()) {
             Some(window) => Some(self.take(window, 1, self.is_stream, alarm).await?),
             None => None,
         };
-        Ok([Some(self.take(&quota.in_flight, size, self.is_stream, alarm).await?), window])
+        Ok([Some(in_flight), window])
     }
 
     pub async fn stored(&mut self, publication: &Publication) -> Result<Permit> {

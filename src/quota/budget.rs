@@ -133,6 +133,12 @@ impl Budget {
         Pool::new(Limit::NONE, limit).new_budget()
     }
 
+    /// For what may be held for long. One message larger than a share counts as a whole share, so
+    /// that it goes alone and still leaves the rest of the pool to others.
+    pub fn within_share(&self, amount: usize) -> usize {
+        amount.min(self.0.own.limit.amount)
+    }
+
     /// Refuses at once what does not fit.
     pub fn try_take(&self, amount: usize) -> Result<Permit> {
         self.attempt(amount, false).map_err(Account::refusal)

@@ -42,6 +42,8 @@ pub struct Message {
     pub(in crate::broker) header_bytes: usize,
 }
 
+/// Headers that differ from one delivery of a message to the next.
+const COUNTED_BY_BROKER: [&str; 2] = ["x-delivery-count", "x-acquired-count"];
 /// The most that the flags, the lengths, the numbers and the expiration take together.
 const FIXED_PROPERTIES_BYTES: usize = 40;
 
@@ -289,14 +291,21 @@ impl Message {
 
     /// Tells messages apart well enough to count their returns, and costs far less than a digest.
     pub fn fingerprint(&self) -> impl Hash {
-        let headers = self.headers().filter(|(name, _)| !name.starts_with("x-"));
-        let texts: Vec<_> =
-            headers.filter_map(|(_, value)| Some(value.as_long_string()?.as_bytes())).collect();
+        let mut headers = Vec::new();
+        for (name, value) in self.headers().filter(|(name, _)| !COUNTED_BY_BROKER.contains(name)) {
+            headers.extend_from_slice(name.as_bytes());
+            headers =
+                gen_value(value)(headers.into()).map(|written| written.write).unwrap_or_default();
+        }
+        let own = &self.properties;
+        let texts =
+            [own.message_id(), own.correlation_id(), own.kind(), own.reply_to(), own.app_id()]
+                .map(text);
         (
-            self.message_id(),
-            self.correlation_id(),
-            &self.routing_key,
             texts,
+            own.timestamp(),
+            &self.routing_key,
+            headers,
             self.body.len(),
             crc32fast::hash(&self.body),
         )

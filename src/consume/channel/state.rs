@@ -176,6 +176,12 @@ impl<M: Clone, R> ChannelState<M, R> {
         self.table.next_waiting().filter(|(_, job)| has_room && may_go(job))
     }
 
+    /// Whether the client has a suspect, or would get one next.
+    pub fn is_trying_a_suspect(&mut self) -> bool {
+        self.suspect_with_client.is_some()
+            || self.next_to_hand().is_some_and(|(_, job)| job.facts.record.is_suspect())
+    }
+
     /// Deliveries gather while the broker is busy with earlier acks, or the client with most of its
     /// prefetch. Under load that makes for few, large responses and ack calls; with no load there is
     /// nothing to wait for.
@@ -304,11 +310,12 @@ impl<M: Clone, R> ChannelState<M, R> {
         job.copying = Some(purpose);
         let (message, attempt, held_for) =
             (job.message.clone(), job.facts.attempt, now - job.received_at);
-        self.effects.push(Effect::Copy(CopyOrder { tag, purpose, message, attempt, held_for }));
+        let is_at_delivery_limit = job.facts.is_at_delivery_limit();
+        let order = CopyOrder { tag, purpose, message, attempt, held_for, is_at_delivery_limit };
+        self.effects.push(Effect::Copy(order));
     }
 
     pub fn copy_finished(&mut self, tag: u64, outcome: Result<()>) {
-        let is_with_client = self.table.get(tag).is_some();
         let Some(job) = self.table.any(tag) else { return };
         let Some(purpose) = job.copying.take() else { return };
         match (&outcome, purpose) {
@@ -317,7 +324,7 @@ impl<M: Clone, R> ChannelState<M, R> {
                 self.table.history.record(tag, Ending::Lost);
             }
             (Ok(()), _) => self.end(tag, purpose.ending()),
-            (Err(_), Purpose::Refresh) if is_with_client => self.end(tag, Ending::Lost),
+
             // It stays unsettled, so its deadline applies again.
             (Err(_), _) => self.deadlines.extend(job.deadline.map(|deadline| (deadline, tag))),
         }

@@ -8,7 +8,7 @@ use futures_util::{
     stream::FuturesUnordered,
 };
 use tokio::{
-    sync::mpsc,
+    sync::{OwnedSemaphorePermit, mpsc},
     task::coop,
     time::{Instant, sleep_until, timeout},
 };
@@ -69,6 +69,7 @@ enum Background {
     StopChosen(Stop),
     Paused(Result<()>),
     OtherConsumers(bool),
+    SuspectTurn(Option<OwnedSemaphorePermit>),
     AddressMoved,
 }
 
@@ -91,6 +92,9 @@ struct Channel<'a> {
     slot: Option<BoxFuture<'static, Slot>>,
     background: FuturesUnordered<BoxFuture<'static, Background>>,
     copies_under_way: usize,
+    suspect_turn: Option<OwnedSemaphorePermit>,
+    awaits_suspect_turn: bool,
+    has_delivery_limit: bool,
 }
 
 /// Serves a source on one channel, until `ended` resolves or the channel is over.
@@ -111,6 +115,7 @@ pub async fn run(
     });
     (state.is_stream, state.was_silent_before) =
         (progress.is_stream == Some(true), progress.is_demoted);
+    let versions = plan.target.vhost.connector.versions();
     let mut channel = Channel {
         commands: context.registry.open(&key, plan.stream.call.owner()),
         dispatcher: Dispatcher {
@@ -128,6 +133,9 @@ pub async fn run(
         slot: None,
         background: FuturesUnordered::new(),
         copies_under_way: 0,
+        suspect_turn: None,
+        awaits_suspect_turn: false,
+        has_delivery_limit: versions.is_none_or(|(_, newest)| newest.has_default_delivery_limit()),
         plan,
         progress,
         subscription,
@@ -255,6 +263,9 @@ impl Channel<'_> {
                     self.stop_flow();
                 }
             }
+            Background::SuspectTurn(turn) => {
+                (self.suspect_turn, self.awaits_suspect_turn) = (turn, false)
+            }
             Background::AddressMoved => {
                 self.watch_address();
                 // Other replicas call ids with the old address stale, and this makes it so. Where no
@@ -279,6 +290,7 @@ impl Channel<'_> {
             true => self.dispatcher.bytes_left > 0,
             false => self.flow == Flow::Open,
         };
+        let may_hand = self.has_turn() && may_hand;
         let mut readiness = if may_hand { self.state.readiness(now) } else { Readiness::Nothing };
         if readiness == Readiness::Nothing {
             self.slot = None;
@@ -303,6 +315,24 @@ impl Channel<'_> {
             _ => {}
         }
         None
+    }
+
+    /// False while this source's suspect has to wait for another source's.
+    fn has_turn(&mut self) -> bool {
+        if !self.state.is_trying_a_suspect() {
+            self.suspect_turn = None;
+            return true;
+        }
+        if self.suspect_turn.is_none() && !self.awaits_suspect_turn {
+            let turns = &self.plan.stream.suspect_turn;
+            self.suspect_turn = turns.clone().try_acquire_owned().ok();
+            self.awaits_suspect_turn = self.suspect_turn.is_none();
+            if self.awaits_suspect_turn {
+                let turn = turns.clone().acquire_owned();
+                self.background.push(turn.map(|turn| Background::SuspectTurn(turn.ok())).boxed());
+            }
+        }
+        self.suspect_turn.is_some()
     }
 
     /// Once the flow has stopped, what the client will not get goes back for other workers.
@@ -499,7 +529,7 @@ impl Channel<'_> {
                 + record.failed_attempts,
             redelivered,
             // The broker sets this header afresh on each redelivery, whatever a publisher put there.
-            delivery_count: redelivered
+            delivery_count: (redelivered && self.has_delivery_limit)
                 .then(|| integer(copies::DELIVERY_COUNT))
                 .flatten()
                 .unwrap_or(0),

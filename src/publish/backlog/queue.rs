@@ -62,17 +62,18 @@ impl Queue {
         match self {
             Self::Buffered { messages, .. } => {
                 let mut waiting = messages.lock().await.recv().await?;
-                waiting.window = Some(window.take(weight(&waiting.publication)).await);
+                waiting.window =
+                    Some(window.take(window.within_share(weight(&waiting.publication))).await);
                 Some(vec![waiting])
             }
             Self::Stored { reader, .. } => {
-                let _reading = window.take(reader.readable().await?).await;
+                let _reading = window.take(window.within_share(reader.readable().await?)).await;
                 let Ok(stored) = reader.read().await else {
                     sleep(DISK_PAUSE).await;
                     return Some(Vec::new());
                 };
                 let waiting = stored.into_iter().map(|Stored { publication, location }| Waiting {
-                    window: Some(window.force(weight(&publication))),
+                    window: Some(window.force(window.within_share(weight(&publication)))),
                     publication,
                     location: Some(location),
                     _buffer: None,
@@ -82,11 +83,12 @@ impl Queue {
         }
     }
 
-    /// For a backlog that has been idle. What was added just before is still sent.
-    pub fn stop_taking_more(&self) {
-        if let Self::Buffered { key, all, .. } = self {
-            all.lock().remove(key);
-        }
+    /// For a backlog that has sent nothing for long. What was added just before is still sent.
+    /// Returns false if it is not idle after all, because a message waits for its window.
+    pub fn stop_taking_more(&self) -> bool {
+        let Self::Buffered { key, all, messages } = self else { return true };
+        let awaits_a_message = messages.try_lock().is_err();
+        awaits_a_message && all.lock().remove(key).is_some()
     }
 
     pub fn finish(&self, waiting: Waiting) {

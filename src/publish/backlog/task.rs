@@ -147,8 +147,7 @@ impl Backlogs {
                     }
                     Some(()) = OptionFuture::from(resumption) => {}
                     Some(()) = OptionFuture::from(is_idle.then(|| sleep(IDLE_LIFETIME))) => {
-                        queue.stop_taking_more();
-                        has_left = true;
+                        has_left = queue.stop_taking_more();
                     }
                 }
             }
@@ -166,7 +165,17 @@ impl<'a> Sender<'a> {
             Err(failure) => return self.finish(entry, Err(failure)),
         };
         let sending = Sending { deadline: None, fence: Some(fence) };
-        let started = target.start(self.targets, &sending).await;
+        let started = {
+            let mut starting = pin!(target.start(self.targets, &sending));
+            // An earlier message's failover may be making the declaration that this one waits for.
+            loop {
+                tokio::select! {
+                    biased;
+                    started = &mut starting => break started,
+                    Some((earlier, outcome)) = self.attempts.next() => self.finish(earlier, outcome),
+                }
+            }
+        };
         if let Some(failure) = started.as_ref().err().filter(|failure| failure.is_transient()) {
             return self.finish(entry, Err(failure.clone()));
         }

@@ -102,3 +102,25 @@ async fn an_operators_dead_letter_policy_fires_at_the_limit() {
 async fn without_a_policy_a_job_at_the_limit_is_set_aside_and_not_dropped() {
     assert_a_job_past_the_limit_ends_in(&Fixture::new().await, DEAD).await;
 }
+
+#[tokio::test]
+async fn a_job_that_reaches_the_limit_during_an_alarm_is_not_dropped() {
+    let node = Node::start("").await;
+    let vhost = node.vhost().await;
+    let t = Fixture::of(Gateway::on(&vhost.url()).start().await, vhost).await;
+    t.amqp.declare("jobs", QueueType::Quorum).await;
+    t.amqp.publish("jobs", "job").await;
+    let hurried = ConsumeOptions {
+        retry: Some(RetryPolicy { max_attempts: 1000, ..Default::default() }),
+        ..crate::sources::ack_deadline(millis(100))
+    };
+    node.alarm(true).await;
+
+    let mut worker = t.client.consume(from_queue_with("jobs", hurried)).await;
+    worker.take(DELIVERY_LIMIT).await;
+    tokio::time::sleep(secs(3)).await;
+    node.alarm(false).await;
+
+    // No more than one of these can be from before the limit.
+    assert_eq!(bodies(&worker.take(3).await), ["job"; 3]);
+}

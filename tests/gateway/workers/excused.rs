@@ -94,3 +94,17 @@ async fn a_deadline_that_passes_during_a_drain_uses_up_no_attempt() {
         assert_it_can_still_be_done(&t, &mut t.client.consume(with_one_attempt()).await).await;
     }
 }
+
+#[tokio::test]
+async fn a_job_that_is_too_large_for_a_pull_stays_in_its_queue() {
+    let t = with_jobs_in(QueueType::Classic, 0).await;
+    t.amqp.publish("jobs", vec![0; 5 << 20]).await;
+
+    for _ in 0..10 {
+        let request = PullRequest { auto_ack: true, ..crate::sources::pull_from("jobs") };
+        assert_fails(crate::sources::pull(&t.client, request).await, Reason::TooLarge, "");
+        t.amqp.wait_for_ready("jobs", 1).await;
+    }
+
+    assert_eq!(t.gateway.metric("jobs_set_aside_total").await, 0.0);
+}

@@ -1,10 +1,14 @@
 //! A job that kills or hangs every worker that starts on it.
 
-use rabbitgate::pb::*;
-use tokio::time::sleep;
+use lapin::BasicProperties;
+use rabbitgate::pb::{field_value::Kind, *};
+use tokio::time::{sleep, timeout};
 
 use super::{DEAD, KINDS, attempts, die, with_jobs_in};
-use crate::support::*;
+use crate::{
+    sources::{no_source, queue_source},
+    support::*,
+};
 
 /// It comes first, so the others are prefetched beside it and lost with it.
 const POISON: &str = "0";
@@ -51,6 +55,63 @@ async fn a_job_that_kills_its_workers_is_set_aside_and_those_beside_it_are_done(
         // A death among other jobs uses up no attempt, so the first one repeats.
         fatal_attempts.dedup();
         assert_eq!(fatal_attempts, [1, 2, 3], "{kind:?}");
+    }
+}
+
+#[tokio::test]
+async fn jobs_that_differ_from_the_poison_only_in_a_header_are_done() {
+    let t = with_jobs_in(QueueType::Classic, 0).await;
+    for number in 0..JOBS as i32 {
+        let numbered =
+            BasicProperties::default().with_headers(amqp_table([("x-job", number.into())]));
+        t.amqp.publish_with("", "jobs", POISON, numbered).await;
+    }
+    let is_poison = |job: &Delivery| {
+        job.message.as_ref().unwrap().headers["x-job"].kind == Some(Kind::Int32Value(0))
+    };
+
+    let workers = async {
+        loop {
+            let mut worker = t.client.consume(from_queue_with("jobs", attempts(3))).await;
+            while let job = worker.next().await
+                && !is_poison(&job)
+            {
+                t.client.ack([&job]).await.unwrap();
+            }
+            die(&t, worker).await;
+        }
+    };
+    assert_only_the_poison_is_set_aside(&t, workers).await;
+}
+
+#[tokio::test]
+async fn a_slower_job_from_another_source_of_the_same_worker_is_not_set_aside() {
+    let t = with_jobs_in(QueueType::Classic, 1).await;
+    t.amqp.declare("reports", QueueType::Classic).await;
+    t.amqp.publish("reports", "report").await;
+    let sources = ["jobs", "reports"].map(queue_source).into();
+    let both = ConsumeRequest { sources, options: Some(attempts(3)), ..no_source() };
+
+    // The report is done only if the poison does not come while it runs.
+    let workers = async {
+        loop {
+            let mut worker = t.client.consume(both.clone()).await;
+            let mut job = worker.next().await;
+            while body(&job) != POISON && timeout(millis(500), worker.next()).await.is_err() {
+                t.client.ack([&job]).await.unwrap();
+                job = worker.next().await;
+            }
+            sleep(millis(50)).await;
+            die(&t, worker).await;
+        }
+    };
+    let finished = async {
+        t.gateway.wait_for_metric(r#"settlements_total{action="ack"}"#, 1.0).await;
+        t.gateway.wait_for_metric("jobs_set_aside_total", 1.0).await;
+    };
+    tokio::select! {
+        () = finished => assert_eq!(t.amqp.drain_bodies(DEAD).await, [POISON]),
+        () = workers => unreachable!(),
     }
 }
 
