@@ -117,8 +117,11 @@ fn series_name(line: &str) -> Option<String> {
 
 #[tokio::test]
 async fn every_metric_in_the_dashboard_and_alerts_exists() {
-    let t = Fixture::new().await;
-    let page = t.gateway.http("/metrics").await.1;
+    let vhost = Vhost::new().await;
+    // One metric is served only with a revocation list.
+    let launch = Gateway::on(&vhost.url()).settings("server.tls.crl = 'crl.pem'");
+    launch.write("crl.pem", launch.pki.crl(&[]));
+    let page = launch.start().await.http("/metrics").await.1;
     let exported: BTreeSet<_> = page.lines().filter_map(series_name).collect();
     let named = metrics_named_under(&Path::new(env!("CARGO_MANIFEST_DIR")).join("deploy"));
     assert!(named.contains("rabbitgate_publishes_total"), "{named:?}");
